@@ -5,12 +5,13 @@ Each stage imports its own code, so that a command pays only for the stages that
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from hlocc.collector import collector_paused
 from hlocc.diagnostics import Source
+from hlocc.frozen import frozen
 from hlocc.ir.graph import Module
 from hlocc.options import Options
 from hlocc.passes.manager import Observer, Pass, Step, run_passes
@@ -41,7 +42,7 @@ def check_pass_names(options: Options) -> None:
         optimising(options)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False, slots=False)
 class Compilation:
     source: Module | Source  # A verified module, or HLO text. What a text compiles to is kept on disk.
     options: Options

@@ -1,12 +1,12 @@
 """The choices that decide what a module compiles to."""
 
-from dataclasses import dataclass
 from importlib.util import find_spec
 
+from hlocc.frozen import frozen
 from hlocc.target import DEFAULT_ARCH, TARGETS, Target
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Options:
     target: Target = TARGETS[DEFAULT_ARCH]
     passes: tuple[str, ...] | None = None  # Replaces the optimising pipeline.

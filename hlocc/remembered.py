@@ -4,7 +4,7 @@ import json
 import sys
 from functools import cache
 from hashlib import sha256
-from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,4 +54,4 @@ def _compiler_version() -> str:
     code = sha256()
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         code.update(path.read_bytes())
-    return " ".join([code.hexdigest(), sys.version, *map(version, DEPENDENCIES)])
+    return " ".join([code.hexdigest(), sys.version, *(import_module(name).__version__ for name in DEPENDENCIES)])

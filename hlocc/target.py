@@ -1,8 +1,9 @@
 """What each GPU architecture has."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hlocc.diagnostics import InputError, suggestion
+from hlocc.frozen import frozen
 
 WARP_SIZE = 32
 WARPGROUP_SIZE = 128
@@ -10,7 +11,7 @@ MAX_BLOCK_THREADS = 1024
 KIB = 1024
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Target:
     """An architecture, with the size and speed of its flagship card for the cost model."""
 

@@ -1,15 +1,21 @@
 """`hlocc compile`"""
 
+import gc
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import click
 
 from hlocc.cli.flags import INPUT, OUTPUT, compile_flags
 from hlocc.cli.terminal import progress, warn
 from hlocc.cli.tuning import AUTOTUNE, autotuned
+from hlocc.collector import collector_paused
 from hlocc.diagnostics import InputError
 from hlocc.options import Options
 from hlocc.tools.files import write_text
+
+if TYPE_CHECKING:
+    from hlocc.compiler import Compilation
 
 KINDS = ["program", "hlo", "llvm", "sass", "thunks", "buffers", "stats", "c"]
 
@@ -41,8 +47,6 @@ def compile(file: str, output: str, emit: str, autotune: bool, options: Options)
       hlocc compile m.hlo --passes simplify,dce --emit hlo
     """
     from hlocc.compiler import Compilation, verified_module
-    from hlocc.tools import ptxas
-    from hlocc.tools.c_export import format_c
     from hlocc.tools.sources import read_hlo
 
     if emit == "c":
@@ -54,14 +58,23 @@ def compile(file: str, output: str, emit: str, autotune: bool, options: Options)
         if autotune:
             options = autotuned(verified_module(source), options, show)
         compilation = Compilation(source, options, progress=show)
-        if emit == "sass":
-            ptx = compilation.executable.ptx
-            show("assembling")
-            text = ptxas.disassemble(ptxas.assemble(ptx).cubin)
-        elif emit == "c":
-            text = format_c(compilation.executable)
-        else:
-            text = compilation.emit(emit)
+        with collector_paused():
+            text = _emitted(compilation, emit)
+            gc.freeze()  # The process is about to end, so what has been made need never be searched.
     for message in compilation.warnings:
         warn(message)
     write_text(output, text)
+
+
+def _emitted(compilation: "Compilation", kind: str) -> str:
+    if kind == "sass":
+        from hlocc.tools.ptxas import assemble, disassemble
+
+        ptx = compilation.executable.ptx
+        compilation.progress("assembling")
+        return disassemble(assemble(ptx).cubin)
+    if kind == "c":
+        from hlocc.tools.c_export import format_c
+
+        return format_c(compilation.executable)
+    return compilation.emit(kind)

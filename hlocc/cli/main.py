@@ -1,5 +1,7 @@
 """The `hlocc` command: its subcommands, and how every failure becomes a message and an exit status."""
 
+import atexit
+import gc
 import keyword
 import os
 import sys
@@ -31,6 +33,7 @@ COMMANDS = {
 
 # As a shell reports a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141
+YOUNG_OBJECTS = 200_000  # Between searches for cycles. Importing makes about as many.
 
 
 class Commands(click.Group):
@@ -116,4 +119,8 @@ def hlocc() -> None:
 
 
 def main() -> None:
+    """The process is hlocc's own here, so it may change settings that a library must leave alone."""
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # Else NumPy's idle threads spin as it starts.
+    gc.set_threshold(YOUNG_OBJECTS)
+    atexit.register(gc.freeze)  # Spares a last search for cycles.
     hlocc(prog_name="hlocc")

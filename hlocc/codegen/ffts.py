@@ -3,7 +3,6 @@
 import cmath
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 from hlocc.codegen.builder import Value
@@ -13,6 +12,7 @@ from hlocc.codegen.residents import SharedLine
 from hlocc.codegen.scalar.convert import pack, unpack
 from hlocc.codegen.scalar.elementwise import multiply_add
 from hlocc.codegen.tile import points, registers
+from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType
 from hlocc.tiling.ffts import PRIMES, Transform
 from hlocc.tiling.lines import Lines
@@ -21,7 +21,7 @@ TAYLOR_TERMS = {DType.F32: 5, DType.F64: 9}  # Enough for sine and cosine up to 
 FRESH_POWER = 4  # This power of a twiddle is computed anew, so that rounding errors do not pile up.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Complex:
     """Plain arithmetic, without the care for infinities that HLO's takes."""
 

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.kernel import Kernel
@@ -12,6 +12,7 @@ from hlocc.codegen.llvm import KernelSource, llvm_text, to_ptx
 from hlocc.codegen.memory import GlobalBuffer
 from hlocc.codegen.steps import emit_steps
 from hlocc.diagnostics import CompileError
+from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.options import Options
@@ -25,7 +26,7 @@ from hlocc.tiling.schedule import Refusal, Schedule, writes_of
 FRAMES_PER_NODE = 200  # `Kernel.read` recurses, as deep as a fusion is long. The fusion pass bounds that.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class KernelLaunch:
     kernel: str
     grid: Dim3
@@ -34,7 +35,7 @@ class KernelLaunch:
     views: tuple[TensorView, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Kernels:
     sources: tuple[KernelSource, ...]
     launches: dict[Instruction, tuple[KernelLaunch, ...]]

@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hlocc.cache import cache_directory
 from hlocc.codegen.nvptx import PTX_VERSION, TRIPLE, fingerprint
 from hlocc.codegen.workers import compile_modules
+from hlocc.frozen import frozen
 from hlocc.options import Options
 from hlocc.store import Store
 
 ANONYMOUS = "kernel"  # What LLVM knows every kernel as, so that the cache finds it under any name.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class KernelSource:
     """A kernel whose parameters are the global addresses `i64 %p0`, `%p1`, ... Its body may use `@shared`.
 

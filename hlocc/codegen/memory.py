@@ -1,13 +1,13 @@
 """Loads and stores of tiles, as wide as their indices can be proved to allow, and predicated where guards may fail."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.indices import Condition, Indices
 from hlocc.codegen.tile import Point, Tile, points, registers
 from hlocc.codegen.words import from_words, operand_list, to_words, word_layout
+from hlocc.frozen import frozen
 from hlocc.index.digits import vector_run
 from hlocc.index.expr import Digit, Expr, Within
 from hlocc.ir.dtypes import DType
@@ -35,7 +35,7 @@ class Buffer(Protocol):
     def address(self, indices: Indices, offset: Expr, point: Point) -> Address: ...
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class GlobalBuffer:
     pointer: Value
     dtype: DType
@@ -51,7 +51,7 @@ class GlobalBuffer:
         return Address(register, immediate) if abs(immediate) <= LARGEST_IMMEDIATE else Address(register + immediate, 0)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SharedBuffer:
     pointer: Value
     dtype: DType

@@ -1,10 +1,10 @@
 """Hopper's asynchronous matrix instruction, which a warpgroup of 128 threads issues together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.words import operand_list
+from hlocc.frozen import frozen
 from hlocc.index.expr import ZERO
 from hlocc.ir.dtypes import DType
 from hlocc.tiling.operands import FRAGMENT_BYTES, TileLayout
@@ -22,7 +22,7 @@ ADDRESS_MASK = 0x3FFFF
 FRAGMENT_WORDS = 4  # What a thread holds of a left operand in registers, for each instruction.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SharedMatrix:
     """A tile in shared memory. What ordinary stores or cp.async wrote there needs a `proxy_fence` first."""
 

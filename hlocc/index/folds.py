@@ -1,8 +1,9 @@
 """Reductions, windows, dots and convolutions as one thing: each result element folds a run of positions."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, loop_digit, number, register_digit
 from hlocc.index.expr import ZERO, Digit, Expr, Index, Level, Within, delinearize, digits_of, guards_of
 from hlocc.index.moves import Access, undilated
@@ -101,7 +102,7 @@ def _convolution_indices(node: Instruction, conv: Convolution, at: Index, inner:
     return [tuple(index[d] for d in range(len(index))) for index in (image, tap)]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Axis:
     """A run of positions, split into digits."""
 
@@ -129,7 +130,7 @@ def serial_axis(node: Instruction, at: Index, name: str) -> Axis:
     return Axis((loop_digit(f"{name}_step", ceil_div(size, unroll)), register_digit(f"{name}_unroll", unroll)), size)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Matmul:
     """A dot or a convolution as `batch` products of an m-by-k and a k-by-n matrix."""
 

@@ -1,17 +1,17 @@
 """Typed attributes. A field is named as its key in HLO text, and its default is what leaving it out means."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
+from hlocc.frozen import frozen
 from hlocc.ir.shapes import Shape, ShapeIndex
 
 Ints = tuple[int, ...]
 Array = NDArray[Any]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Attrs:
     """The base of all attribute records, and the record of an opcode that has none."""
 
@@ -19,12 +19,12 @@ class Attrs:
 NO_ATTRS = Attrs()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Parameter(Attrs):
     number: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(eq=False)
 class Literal(Attrs):
     """A constant's arrays, depth first and never written to. None where the text left them out, as `{...}`."""
 
@@ -42,56 +42,56 @@ class Literal(Attrs):
         return hash(self._bits())
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Dims(Attrs):
     dimensions: Ints = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TupleIndex(Attrs):
     index: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Iota(Attrs):
     iota_dimension: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Comparison(Attrs):
     direction: str  # EQ, NE, LT, LE, GT or GE.
     total_order: bool = False  # Written `type=TOTALORDER` or `order=TOTAL`.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ReducePrecision(Attrs):
     exponent_bits: int
     mantissa_bits: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Slice(Attrs):
     slice: tuple[range, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DynamicSlice(Attrs):
     dynamic_slice_sizes: Ints
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PadDim:
     low: int = 0
     high: int = 0
     interior: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Padding(Attrs):
     padding: tuple[PadDim, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class WindowDim:
     size: int = 1
     stride: int = 1
@@ -102,12 +102,12 @@ class WindowDim:
     reversed: bool = False  # `rhs_reversal`
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Windowed(Attrs):
     window: tuple[WindowDim, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DimLabels:
     """Where each role's dimension is. Each tuple ends with the spatial dimensions, in the window's order."""
 
@@ -116,7 +116,7 @@ class DimLabels:
     result: Ints  # Batch, feature, ...
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Convolution(Attrs):
     dim_labels: DimLabels
     window: tuple[WindowDim, ...] = ()
@@ -126,7 +126,7 @@ class Convolution(Attrs):
     algorithm: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Dot(Attrs):
     lhs_batch_dims: Ints = ()
     lhs_contracting_dims: Ints = ()
@@ -136,13 +136,13 @@ class Dot(Attrs):
     algorithm: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RaggedDot(Dot):
     lhs_ragged_dims: Ints = ()
     rhs_group_dims: Ints = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Gather(Attrs):
     offset_dims: Ints
     collapsed_slice_dims: Ints
@@ -154,7 +154,7 @@ class Gather(Attrs):
     indices_are_sorted: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Scatter(Attrs):
     update_window_dims: Ints
     inserted_window_dims: Ints
@@ -166,19 +166,19 @@ class Scatter(Attrs):
     unique_indices: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Sort(Attrs):
     dimensions: Ints
     is_stable: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TopK(Attrs):
     k: int
     largest: bool = True
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Scan(Attrs):
     dimensions: Ints
     num_carries: int
@@ -186,24 +186,24 @@ class Scan(Attrs):
     is_associative: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fft(Attrs):
     fft_type: str  # FFT, IFFT, RFFT or IRFFT.
     fft_length: Ints = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class BatchNorm(Attrs):
     epsilon: float
     feature_index: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Cholesky(Attrs):
     lower: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TriangularSolve(Attrs):
     left_side: bool = False
     lower: bool = False
@@ -211,22 +211,22 @@ class TriangularSolve(Attrs):
     transpose_a: str = "NO_TRANSPOSE"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Rng(Attrs):
     distribution: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RngBits(Attrs):
     algorithm: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RngState(Attrs):
     delta: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Alias:
     """A part of a result that is the same buffer as a part of an operand or a parameter."""
 
@@ -236,13 +236,13 @@ class Alias:
     kind: str = ""  # In a module's header: may-alias or must-alias.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fusion(Attrs):
     kind: str = "kLoop"
     output_to_operand_aliasing: tuple[Alias, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class CustomCall(Attrs):
     custom_call_target: str
     custom_call_has_side_effect: bool = False
@@ -253,12 +253,12 @@ class CustomCall(Attrs):
     batch_group_count: int = 1
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Outfeed(Attrs):
     outfeed_shape: Shape | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Collective(Attrs):
     channel_id: int | None = None
     replica_groups: tuple[Ints, ...] = ()  # Written out, whichever way the text spelt them.
@@ -267,7 +267,7 @@ class Collective(Attrs):
     source_target_pairs: tuple[Ints, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Transfer(Attrs):
     channel_id: int | None = None
     is_host_transfer: bool = False

@@ -50,10 +50,8 @@ def inherit(replacement: Instruction, original: Instruction) -> Instruction:
     metadata = tuple(pair for pair in original.extras if pair[0] == "metadata")
     for node in post_order([replacement], nameless):
         name = original.name if node is replacement or not stem else f"{stem}.{node.op}"
-        object.__setattr__(node, "name", name)
-        object.__setattr__(node, "span", node.span or original.span)
-        if node.extra("metadata") is None:
-            object.__setattr__(node, "extras", node.extras + metadata)
+        extras = node.extras + metadata if node.extra("metadata") is None else node.extras
+        node.name, node.span, node.extras = name, node.span or original.span, extras  # type: ignore[misc]
     return replacement
 
 

@@ -1,11 +1,12 @@
 """The instruction graph. It is immutable, and nodes are equal only to themselves."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 from hlocc.diagnostics import Span
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import NO_ATTRS, Alias, Attrs, CustomCall
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.shapes import Shape
@@ -15,7 +16,7 @@ T = TypeVar("T")
 Extras = tuple[tuple[str, str], ...]  # Attributes with no typed record, such as metadata: key and text as written.
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@frozen(eq=False)
 class Instruction:
     op: Op
     operands: tuple["Instruction", ...]
@@ -68,7 +69,7 @@ class Instruction:
         return f"{self.name} = {self.shape} {self.op}({', '.join(operand.name for operand in self.operands)})"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@frozen(eq=False, slots=False)
 class Computation:
     name: str
     parameters: tuple[Instruction, ...]  # By number.
@@ -105,7 +106,7 @@ class Computation:
         return f"<computation {self.name}>"
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False, slots=False)
 class Module:
     name: str
     entry: Computation

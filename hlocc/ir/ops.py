@@ -1,8 +1,8 @@
 """The opcode table."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
 
+from hlocc.frozen import frozen
 from hlocc.ir import attrs
 
 
@@ -24,7 +24,7 @@ class Kind(Enum):
     __hash__ = object.__hash__  # Enum's own hashes the name, in Python.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class OpSpec:
     spelling: str
     arity: int | None  # None: any number of operands.

@@ -5,11 +5,11 @@ Rank `replica * num_partitions + partition` is also that device's global id.
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 
 from hlocc.diagnostics import CompileError
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import Collective, Ints, Transfer
 from hlocc.ir.graph import Instruction, Module
 from hlocc.ir.ops import Kind, Op
@@ -32,7 +32,7 @@ class _Mode(Enum):
     DEVICES = auto()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Ranks:
     replicas: int = 1
     partitions: int = 1

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
+from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType, Family
 
 ShapeIndex = tuple[int, ...]  # A path into nested tuples.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Layout:
     minor_to_major: tuple[int, ...]
     details: str = ""  # What follows the colon (tiles, memory space), as written.
@@ -19,7 +20,7 @@ class Layout:
         return "{" + ",".join(map(str, self.minor_to_major)) + (f":{self.details}" if self.details else "") + "}"
 
 
-@dataclass(frozen=True)
+@frozen(slots=False)
 class Shape:
     """An array, a token or a tuple. Values are logical: only `bitcast` gives a layout any meaning."""
 

@@ -1,8 +1,8 @@
 """Instructions with operators, so that an expansion reads like its formula: `(x - mean) * variance.apply(Op.RSQRT)`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import Ints
 from hlocc.ir.dtypes import DType
@@ -11,7 +11,7 @@ from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(eq=False)
 class Term:
     """An array. Python numbers beside it take its type, and scalars are broadcast."""
 

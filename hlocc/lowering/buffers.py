@@ -6,9 +6,9 @@ for result buffers and donated parameters, which are scratch while they hold not
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import accumulate
 
+from hlocc.frozen import frozen
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import constant_array
@@ -22,7 +22,7 @@ MOST_LENDERS = 256  # Each buffer that is lent as scratch lengthens the search f
 NOTHING = BufferSlice(0, 0, 0)  # The slice of an empty array.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Lifetime:
     """Times count the steps of the whole program, with each loop body and branch written out once."""
 
@@ -30,7 +30,7 @@ class Lifetime:
     last: int
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False, slots=False)
 class Buffers:
     allocations: tuple[Allocation, ...]  # The temporary one comes first.
     slices: dict[Value, BufferSlice]  # A constant that is only copied, once, has none.
@@ -45,7 +45,7 @@ class Buffers:
         return self.slices[leaf] if leaf else NOTHING
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Lender:
     """A result's buffer, and when it holds nothing."""
 

@@ -1,16 +1,17 @@
 """Which array each part of each instruction stands for, seen through tuples, bitcasts, loops and branches."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from weakref import WeakKeyDictionary
 
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import Fft, Fusion, TupleIndex
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.shapes import Shape, ShapeIndex
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(eq=False)
 class Value:
     """An array that needs memory, and the instruction that first gives it."""
 
@@ -23,7 +24,7 @@ Leaf = Value | None  # Tokens and empty arrays need no memory.
 Tree = Leaf | tuple["Tree", ...]  # Nested like a shape.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Convention:
     """What a computation's caller expects. Parameters and results are counted by leaf, depth first."""
 
@@ -31,7 +32,7 @@ class Convention:
     delivers: bool = True  # False if the caller will read the result wherever it is.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Overwrite:
     """An instruction has to write to an operand's buffer."""
 

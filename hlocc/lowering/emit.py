@@ -1,9 +1,10 @@
 """A thunk for each launch, loop and conditional of a schedule."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 
 from hlocc.diagnostics import InternalError
+from hlocc.frozen import frozen
 from hlocc.ir import attrs
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Kind, Op
@@ -43,7 +44,7 @@ def emit_executable(
     )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Emitter:
     schedule: Schedule
     buffers: Buffers

@@ -1,10 +1,11 @@
 """Scheduling: an order for each computation that runs launches, and a `copy` wherever a buffer cannot be shared."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 
+from hlocc.frozen import frozen
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Op
 from hlocc.ir.printer import namings
@@ -18,7 +19,7 @@ from hlocc.lowering.overlap import overlapped
 from hlocc.options import Options
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False, slots=False)
 class Schedule:
     module: Module  # Each loop and conditional has computations of its own.
     chains: dict[Computation, Chains]

@@ -1,13 +1,12 @@
 """A dot as two like halves, so that a rewrite need be written for only one."""
 
-from dataclasses import dataclass
-
+from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import Dot, Ints
 from hlocc.ir.graph import Instruction
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Side:
     operand: Instruction
     batch: Ints

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import ModuleType
 
 from hlocc.diagnostics import InternalError
+from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.graph import Computation, Instruction, Module, post_order
 from hlocc.ir.ops import Kind, Op
@@ -20,7 +21,7 @@ ELEMENTWISE = tuple(op for op in Op if op.kind is Kind.ELEMENTWISE and op is not
 REWRITES_PER_INSTRUCTION = 10_000  # On average. Only rules that undo each other come near.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Context:
     """What a rule may know besides the instruction and its operands."""
 
@@ -34,7 +35,7 @@ class Context:
 ContextRewrite = Callable[[Instruction, Context], Instruction | None]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Rule:
     name: str
     ops: tuple[Op, ...]

@@ -5,8 +5,9 @@ a multiplication by a constant, then perhaps a transpose.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import Dims, Dot, Fusion, Ints
 from hlocc.ir.dtypes import GEMM_TYPES, DType
@@ -26,7 +27,7 @@ MOST_ELEMENTS = 2**31 - 1  # Of an array, so that every size and stride suits th
 Groups = tuple[Ints, Ints, Ints]  # The dimensions that make up the batch and the two of the matrix.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Product:
     """`alpha` times a dot, with its dimensions in the given order."""
 

@@ -1,11 +1,12 @@
 """Replaces calls, fusions and asynchronous wrappers with the instructions that they hold."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from hlocc.diagnostics import CompileError
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import Dims, Literal, TupleIndex
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Op
@@ -18,7 +19,7 @@ MAX_INSTRUCTIONS = 2_000_000  # In one computation. Calls that each call the nex
 WRAPPERS = (Op.CALL, Op.FUSION, Op.ASYNC_START)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Call:
     caller: Instruction
     arguments: Sequence[Instruction]

@@ -4,22 +4,22 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass
 
 from hlocc.diagnostics import CompileError, InternalError
+from hlocc.frozen import frozen
 from hlocc.ir.graph import Module
 from hlocc.ir.verifier import verify
 from hlocc.options import Options
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pass:
     name: str
     run: Callable[[Module, Options], Module]  # Returns the module that it was given if it changes nothing.
     summary: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Step:
     """One run of one pass."""
 

@@ -1,8 +1,9 @@
 """Sinks reshapes and transposes through elementwise operations, where they meet others and merge or cancel."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import Dims, Ints
 from hlocc.ir.graph import Computation, Instruction, Module, post_order
@@ -21,7 +22,7 @@ _MERGING = (reshapes.needless_reshape, reshapes.merge_reshapes, reshapes.merge_t
 _ELEMENTWISE = frozenset(ELEMENTWISE)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Move:
     """A reshape or a transpose, apart from what it is applied to."""
 

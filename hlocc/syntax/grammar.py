@@ -6,11 +6,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lark import Lark, Token
+from lark import Lark, Token, UnexpectedInput
 
 from hlocc.ir.limits import MAX_NESTING
 from hlocc.ir.text.scanner import COMMENT, STRING
 from hlocc.syntax.tree import Attribute, Block, Definition, File, Header, Operation, Reference, Statement, Text
+
+USUAL_NESTING = 4  # The grammar takes longer to load with each level of brackets, so this many are tried first.
 
 _TARGET = re.compile(r"(ROOT(?:\s++|(?=%)))?%?([\w.-]++)\s*=")
 _OPCODE = re.compile(r"[\w-]+")
@@ -22,25 +24,28 @@ _KEY = re.compile(rf",(?:\s++|{COMMENT})*+([\w.-]++)\s*+=\s*+")
 
 def parse_file(text: str) -> File:
     """Raises Lark's UnexpectedInput."""
-    file = _parser().parse(text)
+    try:
+        file = _parser(USUAL_NESTING).parse(text)
+    except UnexpectedInput:
+        file = _parser(MAX_NESTING).parse(text)
     assert isinstance(file, File)
     return file
 
 
 @cache
-def _parser() -> Lark:
+def _parser(nesting: int) -> Lark:
     package = Path(__file__).parent.parent
     path = package / "_grammar/hlo.lark"  # Where a wheel has it.
     if not path.exists():
         path = package.parent / "grammar/hlo.lark"
-    parens = _balanced("PARENS", r"\(", r"\)", r"[^()]++")
-    braces = _balanced("BRACES", r"\{", r"\}", rf'[^{{}}"/]++|{STRING}|{COMMENT}|/(?!\*)')
+    parens = _balanced("PARENS", r"\(", r"\)", r"[^()]++", nesting)
+    braces = _balanced("BRACES", r"\{", r"\}", rf'[^{{}}"/]++|{STRING}|{COMMENT}|/(?!\*)', nesting)
     return Lark(path.read_text(encoding="utf-8") + parens + braces, parser="lalr", transformer=_Actions())
 
 
-def _balanced(terminal: str, opening: str, closing: str, content: str) -> str:
+def _balanced(terminal: str, opening: str, closing: str, content: str, nesting: int) -> str:
     pattern = f"{opening}(?:{content})*+{closing}"
-    for _ in range(MAX_NESTING):
+    for _ in range(nesting):
         pattern = f"{opening}(?:{content}|{pattern})*+{closing}"
     escaped = pattern.replace("/", r"\/")
     return f"{terminal}: /{escaped}/\n"

@@ -1,9 +1,9 @@
 """What each written opcode stands for: itself, an old name of another, or a shorthand for several instructions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from hlocc.diagnostics import CompileError
+from hlocc.frozen import frozen
 from hlocc.ir import attrs
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import OPS, Kind, Op
@@ -23,7 +23,7 @@ _START_KEYS = ("async_execution_thread", "sharding")
 _SHARED_KEYS = ("backend_config", "frontend_attributes", "metadata")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Spelling:
     op: Op  # It is read with this opcode's operands and attributes.
     expand: Callable[[Instruction], Instruction] | None = None

@@ -1,8 +1,9 @@
 """Whether the tensor memory accelerator (TMA) can fetch an operand's tile, and through which view of an input."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import register_digit
 from hlocc.index.expr import ZERO, Atom, Digit, Expr, Index, Within
 from hlocc.index.moves import Access
@@ -17,7 +18,7 @@ MAX_COORDINATE = 2**31 - 1
 MBARRIER_BYTES = 8
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class View:
     """A strided part of an input, which a tensor map describes. It counts in elements, innermost dimension first."""
 
@@ -28,7 +29,7 @@ class View:
     box: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Box:
     """A copy for each panel of a tile: `corner` and `slot` vary with a register digit. Outside the view lie zeros."""
 
@@ -37,7 +38,7 @@ class Box:
     slot: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Dimension:
     stride: int
     coordinate: Expr

@@ -1,7 +1,6 @@
 """The cost model of communication: a latency, and the bytes that each rank sends over its link."""
 
-from dataclasses import dataclass
-
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import Collective
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
@@ -11,7 +10,7 @@ START_US = 10.0
 STEP_US = 1.0  # For each doubling of the group.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Communication:
     op: Op
     ranks: int  # In a group.

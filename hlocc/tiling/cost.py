@@ -5,9 +5,9 @@ Its constants come from data sheets. None has been fitted to a GPU.
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import lru_cache
 
+from hlocc.frozen import frozen
 from hlocc.index.expr import CACHE_SIZE, Expr, Level, Quotient, Remainder, digits_of, evaluate
 from hlocc.index.folds import FOLDS
 from hlocc.index.moves import Access
@@ -49,7 +49,7 @@ def instructions_of(node: Instruction) -> int:
     return count * SLOWDOWN.get(dtype, 8 if dtype.is_float and dtype.bits <= 8 else 1)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Estimate:
     """The time that each resource would take if it alone mattered."""
 

@@ -1,8 +1,8 @@
 """Which outputs can be written from a product's tiles, and where each element of a tile goes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import hardware_digits
 from hlocc.index.expr import Expr, Index, Level, Within, evaluate
 from hlocc.index.folds import Matmul
@@ -14,7 +14,7 @@ from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Write
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Epilogue:
     """The product's columns may be in equal sections that meet in the outputs, as the gates of an LSTM do.
 

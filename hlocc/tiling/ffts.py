@@ -1,7 +1,6 @@
 """A Stockham FFT in shared memory. In each pass, a thread transforms a few elements in its registers."""
 
-from dataclasses import dataclass
-
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, register_digit
 from hlocc.index.expr import Digit
 from hlocc.index.folds import Axis
@@ -16,7 +15,7 @@ HELD_BYTES = 128
 INSTRUCTIONS_PER_PASS = 28  # For each element.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Butterflies:
     """One pass. A thread holds the terms of one butterfly, or of a few."""
 
@@ -29,7 +28,7 @@ class Butterflies:
         return Butterflies(register_digit("term", radix), Axis((turn, team.lane), length // radix))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Transform(Resident):
     passes: tuple[Butterflies, ...]
 

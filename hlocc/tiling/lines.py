@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, loop_digit, number, power_of_two_above, register_digit
 from hlocc.index.expr import Digit, Expr, Index, Level, delinearize, guards_of, linearize
 from hlocc.index.folds import Axis
@@ -20,7 +20,7 @@ RESIDENT_BYTES = 96 * 1024  # Of shared memory, which every target has.
 WALK_UNROLL = 8
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Lines:
     """An operation's arrays, and the dimension along which it works."""
 
@@ -45,7 +45,7 @@ class Lines:
         return math.prod(self.dims[self.axis + 1 :])
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Team:
     """The threads that share a line. A block has `rows` by `columns` teams, and `lane` tells the members apart."""
 
@@ -109,7 +109,7 @@ class Team:
         return piece.write(reshaped(at, dims, piece.node.shape.dims), guards_of(at))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Resident(Step):
     """Compute a block's lines of an operation, and leave them in shared memory for whatever reads them later."""
 

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, number, register_digit, vector_run
 from hlocc.index.expr import ZERO, Expr, Level, Within, delinearize, digits_of, evaluate, guards_of
 from hlocc.index.folds import Axis, Matmul
@@ -27,7 +27,7 @@ def suits_wgmma(dtype: DType, k_major: bool) -> bool:
     return k_major or dtype.bytes == 2
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TileLayout:
     """A tile in panels at most 128 bytes wide, whose 16-byte chunks are then swizzled by row."""
 
@@ -65,7 +65,7 @@ class TileLayout:
         return (2, width - 32) if self.dtype.bytes == 4 and not self.k_major else (3, width - 16)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Feed:
     """What an operand's index map allows, whatever the tile."""
 
@@ -81,7 +81,7 @@ class Feed:
         return each // self.vector if self.direct else each * self.held_bytes // 4
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Staging:
     layout: TileLayout
     value: Access  # Zero where its guards fail.

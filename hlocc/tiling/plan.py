@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from hlocc.frozen import frozen
 from hlocc.index.folds import FOLDS
 from hlocc.ir.attrs import Fusion
 from hlocc.ir.graph import Computation, Instruction
@@ -44,7 +44,7 @@ PLANNERS: tuple[Planner, ...] = (
 )
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False, slots=False)
 class Plan:
     options: Options
     region: Region

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, loop_digit, number, register_digit
 from hlocc.index.expr import Digit, Expr, Level, guards_of
 from hlocc.index.folds import Axis, Matmul
@@ -26,7 +27,7 @@ GROUPED_ROWS = 8  # Neighbouring blocks take this many tiles of a column, and so
 FEW_STREAMS = 3
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Product(Step):
     """Multiply two operands, tile by tile along `step`, and leave the block's result at the start of shared memory."""
 
@@ -41,7 +42,7 @@ class Product(Step):
         return self.left.layout.bytes + self.right.layout.bytes
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pipeline(Step):
     """All the work of a persistent block: the products of its tiles by TMA, each with its epilogue in chunks.
 

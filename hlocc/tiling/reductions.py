@@ -6,8 +6,8 @@ an element for each row, for each column, or for each element of the data.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import (
     ceil_div,
     hardware_digits,
@@ -41,7 +41,7 @@ HELD_ELEMENTS = 32  # Of a row, by one thread.
 SHORT_FOLD = 32  # One thread can fold fewer positions than this about as fast as several.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Lines:
     """The rows, or the columns: how many there are, which one a thread is on, and how it goes along that."""
 
@@ -50,7 +50,7 @@ class Lines:
     along: Axis
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Frame:
     blocks: int
     threads: int

@@ -1,10 +1,11 @@
 """What one kernel is to compute: a fusion, or a set of instructions that may become one."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from itertools import count
 
+from hlocc.frozen import frozen
 from hlocc.index.expr import ZERO, Expr, Index, Within, delinearize, guards_of, linearize
 from hlocc.index.moves import Access, window_start
 from hlocc.ir.attrs import Dims
@@ -14,7 +15,7 @@ from hlocc.ir.queries import operation_key
 from hlocc.tiling.schedule import Write
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False, slots=False)
 class Region:
     nodes: tuple[Instruction, ...]  # Operands before users.
     inputs: tuple[Instruction, ...]  # What the nodes use but do not include.
@@ -68,7 +69,7 @@ class Region:
         return None if node in self else node
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Piece:
     """An array to be written to an output: all of it, an operand of a concatenate, or an update made in place."""
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, loop_digit, number, power_of_two_above, register_digit
 from hlocc.index.expr import Digit, Expr, Index, linearize
 from hlocc.index.moves import Access
@@ -24,7 +24,7 @@ MOST_RUNS = 4
 COLUMN_LANES = 16  # Each is in a warp of its own, and every thread folds the totals of all warps.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stretches:
     """A line in stretches, of several runs for each lane, of neighbouring elements."""
 
@@ -70,7 +70,7 @@ class Stretches:
         return ((start * -1 + (length - self.element.size) if is_reverse else start) + self.element.expr).within(length)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Prefixes(Step):
     node: Instruction
     stretches: Stretches

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, loop_digit, register_digit
 from hlocc.index.expr import Digit, Index, Level, delinearize, guards_of
 from hlocc.index.folds import Axis
@@ -28,7 +28,7 @@ class Method(Enum):
     RUNS = auto()  # Updates that meet are neighbours. The thread of the first applies them all, in order.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Update(Step):
     node: Instruction
     method: Method

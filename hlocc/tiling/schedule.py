@@ -6,9 +6,9 @@ it, so any schedule gives right answers, and a poor one is merely slow.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
+from hlocc.frozen import frozen
 from hlocc.index.expr import Expr
 from hlocc.index.folds import Axis
 from hlocc.index.moves import Access
@@ -32,7 +32,7 @@ class Step:
         return ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Write(Step):
     """Store an element where its guards hold. Of consecutive writes, all values are computed before any is stored."""
 
@@ -41,7 +41,7 @@ class Write(Step):
     offset: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Sweep(Step):
     """Go along an axis, taking some steps and folding some reductions, whose results are known from then on."""
 
@@ -55,7 +55,7 @@ class Sweep(Step):
         return self.steps
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Stash(Step):
     """Put an element in shared memory, `slot` elements past the byte address `base`."""
 
@@ -64,7 +64,7 @@ class Stash(Step):
     slot: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fetch(Step):
     """Take an element from shared memory, so that it is known from then on."""
 
@@ -73,12 +73,12 @@ class Fetch(Step):
     slot: Expr
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Barrier(Step):
     """Wait for all threads of the block."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Part:
     """Blocks that compute some of a kernel's outputs. A kernel's parts run side by side."""
 
@@ -99,7 +99,7 @@ class Part:
         return min(self.blocks, self.resident or self.blocks)
 
 
-@dataclass(frozen=True)
+@frozen(slots=False)
 class Schedule:
     parts: tuple[Part, ...]
     in_place: dict[int, Instruction]  # The outputs that must have an input's buffer, since only a part is written.

@@ -1,7 +1,6 @@
 """A bitonic network in shared memory. Between barriers, a thread takes a few elements through several stages."""
 
-from dataclasses import dataclass
-
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, power_of_two_above
 from hlocc.ir.attrs import Sort
 from hlocc.ir.graph import Instruction
@@ -15,7 +14,7 @@ HELD_BYTES = 128
 BUSY_THREADS = 1 << 16  # Until there are so many, elements are spread thinly, for short code and low latency.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Network(Resident):
     held: int  # Elements in one thread's registers.
     merges_only: bool

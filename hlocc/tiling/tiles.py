@@ -1,12 +1,13 @@
 """The tilings that a product could have on a target, and which of them is likely to be fastest."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from functools import lru_cache
 from itertools import product
 
 from hlocc.diagnostics import InputError
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, power_of_two_above
 from hlocc.ir.dtypes import DType
 from hlocc.options import Options
@@ -42,7 +43,7 @@ SPLIT_SLOWDOWN = 1.08  # Two narrow instructions read the left operand twice.
 FEWEST_STAGES = {Engine.TMA: 4, Engine.RELAY: 3}  # A relay gives up a stage to hand over its whole tile at once.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Tiles:
     m: int
     n: int
@@ -67,7 +68,7 @@ class Tiles:
         return self.chunk + ROW_PADDING
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Problem:
     """All that the choice of tiles depends on. Its text is the key of `Options.tiles`."""
 

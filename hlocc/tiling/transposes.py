@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, number, register_digit
 from hlocc.index.expr import Expr, Index, Level, guards_of
 from hlocc.index.moves import Access, reshaped
@@ -20,7 +20,7 @@ SHORTEST_SIDE = 8  # Of a tile that is worth staging. The cache serves narrower 
 BANK_BYTES = 4
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Shuffle:
     """A transpose without unit dimensions, and with the dimensions that stay together merged."""
 

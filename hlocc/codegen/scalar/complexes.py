@@ -1,19 +1,19 @@
 """Complex arithmetic and functions. The sign of a zero picks the side of a branch cut, as in C."""
 
 import math
-from dataclasses import dataclass
 
 from hlocc.codegen.builder import Value
 from hlocc.codegen.scalar import algebraic, exponential, floats, logarithm, trigonometric
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.scalar.floats import Operand, Pair, absolute, copysign, fma, is_finite, is_infinite, is_nan
 from hlocc.codegen.scalar.logarithm import HUGE
+from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType
 
 LN2 = math.log(2)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Complex:
     re: Value
     im: Value

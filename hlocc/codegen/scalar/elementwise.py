@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from hlocc.codegen.builder import Value
@@ -20,6 +19,7 @@ from hlocc.codegen.scalar.convert import (
 from hlocc.codegen.scalar.floats import intrinsic
 from hlocc.codegen.scalar.minifloats import is_minifloat
 from hlocc.diagnostics import InternalError
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import Comparison, ReducePrecision
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
@@ -29,7 +29,7 @@ Routine = Callable[..., Value]
 RELATIONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Lowering:
     """An operation's routine for each family of types that it is defined on."""
 

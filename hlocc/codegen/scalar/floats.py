@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 
 import ml_dtypes
 
 from hlocc.codegen.builder import Value
+from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType, integer_type
 
 Operand = Value | float
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Format:
     exponent_bits: int
     mantissa_bits: int  # Without the leading one.
@@ -154,7 +154,7 @@ def split(x: Value) -> tuple[Value, Value]:
     return mantissa, tiny.select(exponent - form.mantissa_bits, exponent)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pair:
     """A number held to twice the precision, as a sum."""
 

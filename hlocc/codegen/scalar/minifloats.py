@@ -1,7 +1,6 @@
 """Floats of 8 bits or fewer, to and from f32. Each is its code in a byte; ml_dtypes says what the codes mean."""
 
 import math
-from dataclasses import dataclass
 from functools import cache
 
 import ml_dtypes
@@ -9,6 +8,7 @@ import numpy as np
 
 from hlocc.codegen.builder import Value
 from hlocc.codegen.scalar.floats import absolute, format_of, is_nan, sign_bit, to_bits
+from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType
 
 F32 = format_of(DType.F32)
@@ -16,7 +16,7 @@ HARDWARE_NAMES = {DType.F8E4M3FN: "e4m3x2", DType.F8E5M2: "e5m2x2"}
 HARDWARE_CAPABILITY = 89
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Codes:
     """The codes that some positive values round to."""
 

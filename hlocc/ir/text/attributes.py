@@ -1,10 +1,11 @@
 """Typed attribute records to and from `key=value` pairs. A field's name is its key, and its type picks its codec."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, fields
 from functools import cache, lru_cache
 from typing import Any
 
+from hlocc.frozen import frozen
 from hlocc.ir import attrs
 from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
@@ -54,7 +55,7 @@ _ALWAYS_WRITTEN = {
 _DIMENSIONS_OPTIONAL = (Op.BROADCAST, Op.MAP)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Field:
     name: str
     codec: Codec

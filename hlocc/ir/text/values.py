@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import Alias, DimLabels, Ints, PadDim, WindowDim
 from hlocc.ir.text.groups import read_groups, write_groups
 from hlocc.ir.text.scanner import INTEGER, STRING
 from hlocc.ir.text.shapes import parse_shape
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Codec:
     expected: str  # For messages.
     read: Callable[[str], Any]  # Raises ValueError.

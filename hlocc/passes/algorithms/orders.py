@@ -1,9 +1,9 @@
 """Orders without ties. An entry is an element's keys and its position, which decides where the keys do not."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
+from hlocc.frozen import frozen
 from hlocc.ir import attrs, build
 from hlocc.ir.dtypes import DType, integer_type
 from hlocc.ir.graph import Computation, Instruction, post_order
@@ -28,7 +28,7 @@ class Order(Protocol):
     def precedes(self, a: Entry, b: Entry) -> Term: ...
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PairedOrder:
     """For any comparator: an entry is several arrays."""
 
@@ -51,7 +51,7 @@ class PairedOrder:
         return is_earlier ^ (Term(overtakes) & ~is_padding)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PackedOrder:
     """For a comparator that compares one small number of each side: an entry is one integer, that number on top."""
 

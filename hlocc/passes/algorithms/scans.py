@@ -1,9 +1,10 @@
 """Scans get the one form that has a kernel: an elementwise body whose outputs are its carries, over enough lines."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div
 from hlocc.index.folds import identity, initial_values
 from hlocc.ir import attrs, build
@@ -86,7 +87,7 @@ def _on_scalars(body: Computation) -> Computation | None:
     return Computation.of(body.name, [new[parameter] for parameter in body.parameters], new[body.root])
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Scanner:
     join: Computation  # Of scalars: the elements, then the carries.
     axis: int

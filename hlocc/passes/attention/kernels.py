@@ -1,8 +1,9 @@
 """Writes the fusion for some sinks: a private copy of the scores, in f32 and in the planner's spelling."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div
 from hlocc.ir import build
 from hlocc.ir.attrs import Dot, Fusion
@@ -24,7 +25,7 @@ SHORTEST_PART = 256  # Of the columns, when they are split.
 SPLIT_WAVES = 4  # Decoding's blocks have one warp, so a multiprocessor needs several.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Roles:
     batch: Order
     rows: Order

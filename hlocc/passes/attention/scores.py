@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import Dims
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, post_order
@@ -18,7 +18,7 @@ MOST_SCORE_ARRAYS = 200
 NEEDS_ITS_TYPE = (Op.BITCAST_CONVERT, Op.REDUCE_PRECISION, Op.STOCHASTIC_CONVERT)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(eq=False)
 class Sink:
     """A fold of scores: a dot with a matrix, a sum or the softmax's maximum."""
 
@@ -37,7 +37,7 @@ class Sink:
         return self.product.free(1 - self.side) if self.product else ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Proportion:
     """A term as the softmax's exponential times, or over, other arrays."""
 

@@ -3,10 +3,11 @@
 A reduction that NCCL lacks moves the bytes and combines them locally, in the order of the group.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from hlocc.diagnostics import CompileError
+from hlocc.frozen import frozen
 from hlocc.ir import attrs, build
 from hlocc.ir.dtypes import NCCL_FLOATS, NCCL_INTEGERS, DType
 from hlocc.ir.graph import Computation, Instruction, Module
@@ -23,7 +24,7 @@ from hlocc.passes.manager import Pass
 MOST_GATHERED_BYTES = 2**18  # Past this, each rank reduces a share: a second exchange, but far fewer bytes.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Team:
     """The groups of one instruction. A stack is an array whose first dimension counts the members of a group."""
 

@@ -1,9 +1,9 @@
 """What the planner and the cost model say of a region. Repeated layers are planned once."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from functools import cache
 
+from hlocc.frozen import frozen
 from hlocc.ir.queries import operation_key
 from hlocc.options import Options
 from hlocc.passes.fusion.groups import Group, Groups
@@ -18,7 +18,7 @@ MAX_ARRAYS = 160
 MAX_CODE_SIZE = 6000
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Verdict:
     estimate: Estimate
     kinds: tuple[str, ...]  # Of its parts.

@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from typing import Literal
 
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import CustomCall
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Op
@@ -30,7 +30,7 @@ NOT_KERNELS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Boundary:
     """A launch that reads from memory what another wrote."""
 

@@ -1,8 +1,8 @@
 """Batch normalisation, computed in at least f32."""
 
 import math
-from dataclasses import dataclass
 
+from hlocc.frozen import frozen
 from hlocc.ir import attrs, build
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
@@ -10,7 +10,7 @@ from hlocc.ir.term import Term
 from hlocc.passes.legalise.types import working_type
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Features:
     """Goes between whole arrays and vectors with one value for each feature."""
 

@@ -1,10 +1,11 @@
 """A value of dynamic shape, held at its bound. What lies past its sizes is arbitrary."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import reduce
 from operator import and_
 
+from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
@@ -18,7 +19,7 @@ def static_shape(shape: Shape) -> Shape:
     return Shape.tuple_of(map(static_shape, shape.elements)) if shape.is_tuple else shape.with_dims(shape.dims)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Padded:
     node: Instruction
     sizes: Mapping[Place, Term] = field(default_factory=dict)  # s32 scalars, for the dynamic dimensions only.

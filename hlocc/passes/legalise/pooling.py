@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from hlocc.frozen import frozen
 from hlocc.ir import attrs, build
 from hlocc.ir.attrs import PadDim, WindowDim
 from hlocc.ir.dtypes import DType
@@ -62,7 +62,7 @@ def _choices(operand: Term, window: Sequence[WindowDim], select: Computation) ->
     return Term(build.element(build.reduce_window([operand.node, positions.node], initial, window, chooser), 1))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Axis:
     size: int
     window: WindowDim

@@ -1,8 +1,9 @@
 """A `while` seen element by element, and making one with a different state."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import TupleIndex
 from hlocc.ir.graph import Computation, Instruction, post_order
@@ -12,7 +13,7 @@ from hlocc.passes.relink import relink
 from hlocc.passes.safety import is_regular
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Loop:
     node: Instruction
     condition: Computation
@@ -59,7 +60,7 @@ class Loop:
         return [index for index in range(len(self.updates)) if not self.is_invariant(index)]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Imports:
     """Values from outside a loop that are to stand for instructions inside it."""
 

@@ -6,8 +6,9 @@ columns: further dots, sums and perhaps a maximum. The forward pass and each hal
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import Dims, Dot
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
@@ -21,7 +22,7 @@ MIXING = Dot((0,), (2,), (0,), (1,))  # [batch, row, column] by [batch, column, 
 COLUMNS = Dims((2,))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Softmax:
     """`exp(logits - maximum)`, to which all totals are proportional. So they can follow a running maximum."""
 
@@ -34,7 +35,7 @@ class Softmax:
         return self.maximum.operands[0]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Chain:
     scores: tuple[Instruction, ...]
     weights: tuple[Instruction, ...]  # All that is computed from the scores, element by element.

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import hardware_digits
 from hlocc.index.expr import ZERO, Atom, Digit, Expr, Index, Level, Lookup, combination, digits_of, unguarded
 from hlocc.index.moves import Access, alternatives
@@ -33,7 +33,7 @@ class Test(NamedTuple):
 Tests = tuple[Test, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Masking:
     """All expressions are the same for every thread of a block."""
 

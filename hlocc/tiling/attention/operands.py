@@ -1,10 +1,11 @@
 """Where attention's matrices lie in shared memory, and how they get there."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from hlocc.frozen import frozen
 from hlocc.index.expr import Expr
 from hlocc.index.folds import Matmul
 from hlocc.index.moves import Access
@@ -27,14 +28,14 @@ class Matrix(NamedTuple):
     offset: int  # In bytes, among the resident tiles or in a stage.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Transfer:
     offset: int
     staging: Staging
     boxes: tuple[Box, ...]  # For TMA, which then does the staging's work.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Operands:
     """Shared memory holds the rows' tiles throughout, and after them a ring of stages with the columns' tiles."""
 

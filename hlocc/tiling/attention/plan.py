@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import hardware_digits, number, only_first, register_digit
 from hlocc.index.expr import Index, Level, digits_of, guards_of
 from hlocc.index.moves import Access
@@ -29,7 +29,7 @@ MARGIN = 8  # Elements after each row of a result in shared memory, which keep a
 MOST_STAGING_REGISTERS = 64
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Attention(Step):
     """Step along the columns and fold the scores into totals. Then each warp stashes its rows and writes them."""
 

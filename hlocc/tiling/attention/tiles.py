@@ -1,8 +1,8 @@
 """The size of attention's tiles, and where in a block each score and each total is held."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, loop_digit, number, power_of_two_above, register_digit
 from hlocc.index.expr import Digit, Expr, Index, Level, Within
 from hlocc.target import WARP_SIZE, WARPGROUP_SIZE, Target
@@ -25,7 +25,7 @@ def padded(size: int) -> int:
     return max(power_of_two_above(size), WARP_ROWS) if size < PANEL else ceil_div(size, PANEL) * PANEL
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Tiles:
     """A block takes some rows of the scores, 16 to a warp, and steps along them."""
 
