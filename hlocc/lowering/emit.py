@@ -105,13 +105,10 @@ class _Emitter:
         if (byte := memset_byte(node)) is not None:
             return thunks.Memset(label, writes[0], byte)
         reads = self._slices(*node.operands)
-        steps = tuple(
-            thunks.Launch(
-                label, launch.kernel, launch.grid, launch.block, reads, writes, launch.shared_bytes, launch.views
-            )
-            for launch in self.kernels[node]
+        (launch,) = self.kernels[node]
+        return thunks.Launch(
+            label, launch.kernel, launch.grid, launch.block, reads, writes, launch.shared_bytes, launch.views
         )
-        return steps[0] if len(steps) == 1 else thunks.Sequence(label, steps)
 
     def _copy(self, node: Instruction, label: str) -> Thunk:
         (destination,), (source,) = self._slices(node), self.flow.leaves(node.operands[0])

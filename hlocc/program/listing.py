@@ -31,13 +31,13 @@ def _list(places: Iterable[BufferSlice | DeviceArray]) -> str:
 def _lines(block: Iterable[Thunk], indent: str) -> Iterator[str]:
     for thunk in block:
         yield f"{indent}{thunk.label}: {_summary(thunk)}"
-        match thunks.blocks(thunk):
-            case [only] if not isinstance(thunk, thunks.Conditional):
-                yield from _lines(only, indent + "  ")
-            case several:
-                for i, inner in enumerate(several):
-                    yield f"{indent}  {('condition', 'body')[i] if isinstance(thunk, thunks.While) else f'branch {i}'}"
-                    yield from _lines(inner, indent + "    ")
+        if isinstance(thunk, thunks.Repeat):
+            yield from _lines(thunk.body, indent + "  ")
+            continue
+        for i, inner in enumerate(thunks.blocks(thunk)):
+            heading = ("condition", "body")[i] if isinstance(thunk, thunks.While) else f"branch {i}"
+            yield f"{indent}  {heading}"
+            yield from _lines(inner, indent + "    ")
 
 
 def _summary(thunk: Thunk) -> str:
@@ -53,8 +53,6 @@ def _summary(thunk: Thunk) -> str:
             return f"upload -> {format_slice(thunk.destination)}"
         case thunks.Memset():
             return f"memset {thunk.byte:#04x} -> {format_slice(thunk.destination)}"
-        case thunks.Sequence():
-            return "sequence"
         case thunks.While():
             return f"while {format_slice(thunk.flag)}"
         case thunks.Repeat():

@@ -90,14 +90,6 @@ class Memset:
 
 
 @dataclass(frozen=True, slots=True)
-class Sequence:
-    """One instruction in several steps."""
-
-    label: str
-    steps: tuple["Thunk", ...]
-
-
-@dataclass(frozen=True, slots=True)
 class While:
     label: str
     condition: tuple["Thunk", ...]
@@ -251,7 +243,7 @@ class RankId:
 Thunk = (
     (Launch | Copy | Upload | Memset | RngState | Fft | Gemm)
     | (Collective | Wait | Transfer | RankId)
-    | (Sequence | While | Repeat | Conditional)
+    | (While | Repeat | Conditional)
     | (Infeed | Outfeed | HostCall)
 )
 
@@ -259,8 +251,8 @@ Thunk = (
 def blocks(thunk: Thunk) -> tuple[tuple[Thunk, ...], ...]:
     """The lists of thunks directly inside one."""
     match thunk:
-        case Sequence(steps=steps) | Repeat(body=steps):
-            return (steps,)
+        case Repeat():
+            return (thunk.body,)
         case While():
             return thunk.condition, thunk.body
         case Conditional():

@@ -133,13 +133,7 @@ class Executor:
     def _step(self, thunk: Thunk) -> None:
         match thunk:
             case thunks.Launch():
-                self._launch(thunk, Access.WRITE)
-            case thunks.Sequence():
-                for position, step in enumerate(thunk.steps):
-                    if position and isinstance(step, thunks.Launch):
-                        self._launch(step, Access.UPDATE)  # It carries on from what the earlier steps wrote.
-                    else:
-                        self._step(step)
+                self._launch(thunk)
             case thunks.Copy(_, destination, source):
                 self.device.copy(self._address(destination), self._address(source), source.size)
             case thunks.Upload(_, destination, data) if is_staged(thunk):
@@ -181,7 +175,7 @@ class Executor:
             case _:
                 assert_never(thunk)
 
-    def _launch(self, launch: thunks.Launch, write: Access) -> None:
+    def _launch(self, launch: thunks.Launch) -> None:
         def pointers(own: Sequence[BufferSlice], others: Sequence[BufferSlice], access: Access) -> list[Pointer]:
             return [
                 Pointer(self._address(part), part.size, Access.UPDATE if any(map(part.overlaps, others)) else access)
@@ -190,7 +184,7 @@ class Executor:
 
         if id(launch) not in self._calls:
             reads = pointers(launch.reads, launch.writes, Access.READ)
-            writes = pointers(launch.writes, launch.reads, write)
+            writes = pointers(launch.writes, launch.reads, Access.WRITE)
             maps = [_tensor_map(view, reads[view.read]) for view in launch.views]
             arguments: tuple[Argument, ...] = (*reads, *writes, *maps)
             self._calls[id(launch)] = KernelCall(

@@ -116,8 +116,6 @@ def _steps(thunk: Thunk) -> int:
             return 1
         case thunks.Upload() if is_staged(thunk):
             return 1
-        case thunks.Sequence():
-            return max(1, sum(map(_steps, thunk.steps)))
         case thunks.Repeat():
             return max(1, thunk.trips * sum(map(_steps, thunk.body)))
     return MOST_STEPS + 1

@@ -78,8 +78,6 @@ def _statements(block: Iterable[Thunk], launches: Iterator[int]) -> Iterator[str
         match thunk:
             case Launch():
                 yield f"HL_LAUNCH({next(launches)});"
-            case thunks.Sequence(_, steps):
-                yield from _statements(steps, launches)
             case thunks.Copy(_, to, _) | thunks.Upload(_, to, _) | thunks.Memset(_, to, _) if not to.size:
                 pass
             case thunks.Copy(_, to, source):

@@ -30,7 +30,7 @@ def every_thunk():
     copy = thunks.Copy("c", y.buffer, x.buffer)
     square = thunks.Matrices(2, 2, 2, 4)
     steps = (
-        thunks.Sequence("s", (launch, launch)),
+        launch,
         thunks.While("w", (launch,), BufferSlice(0, 256, 1), (copy,)),
         thunks.Repeat("r", 3, (thunks.Memset("m", y.buffer, 255),)),
         thunks.Conditional("if", BufferSlice(0, 256, 4), ((copy,), ())),

@@ -1,5 +1,4 @@
 import sys
-from dataclasses import replace
 from unittest.mock import Mock, call
 
 import numpy as np
@@ -31,13 +30,12 @@ def launch(reads, writes, label="k"):
 
 
 def test_a_kernel_is_told_what_it_may_do_with_each_pointer():
-    device, plain = Interpreter(), launch((X.buffer,), (Y.buffer,))
-    steps = launch((X.buffer, Y.buffer), (Y.buffer,)), thunks.Sequence("s", (plain, replace(plain)))
+    device = Interpreter()
+    steps = launch((X.buffer, Y.buffer), (Y.buffer,)), launch((X.buffer,), (Y.buffer,))
     Executor(executable(*steps), device).run([ONES], Host())
     assert [[pointer.access for pointer in made.arguments] for made in device.calls] == [
         [Access.READ, Access.UPDATE, Access.UPDATE],
         [Access.READ, Access.WRITE],
-        [Access.READ, Access.UPDATE],
     ]
 
 
