@@ -60,7 +60,6 @@ class KernelCall:
     block: Dim3
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0  # Dynamic shared memory. The device opts in where that is needed.
-    cluster: Dim3 | None = None
     label: str = ""  # The HLO instruction, for messages and profiles.
 
 

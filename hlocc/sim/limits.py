@@ -31,7 +31,7 @@ def _refusals(kernel: Kernel, call: KernelCall, sizes: list[int], target: Target
         yield f"a block has {threads} threads, and the limit is {most_threads}"
     if "reqntid" in attributes and (required := (*attributes["reqntid"], 1, 1)[:3]) != tuple(call.block):
         yield f"the block is {call.block}, but .reqntid requires {required}"
-    if math.prod(call.cluster or ()) * math.prod(attributes.get("reqnctapercluster", ())) != 1:
+    if math.prod(attributes.get("reqnctapercluster", ())) != 1:
         yield "the simulator does not run clusters"
 
     if kernel.static_shared_bytes > MAX_STATIC_SHARED_BYTES:

@@ -21,8 +21,6 @@ from hlocc.sim.tensor_map import DATA_TYPES, decode_tensor_map, encode_tensor_ma
 from hlocc.sim.worker import Launch, block_bytes
 from hlocc.target import TARGETS, Target
 
-__all__ = ["KernelProfile", "Simulator", "encode_tensor_map"]
-
 
 class _LoadedModule:
     """Kernels are prepared, and variables given memory, when a launch first needs them."""

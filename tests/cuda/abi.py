@@ -1,7 +1,7 @@
 """The driver API's statuses, limits and structures, and what the stand-in keeps behind each kind of handle."""
 
 import ctypes
-from ctypes import POINTER, c_int, c_uint, c_void_p
+from ctypes import c_uint, c_void_p
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -24,7 +24,6 @@ class Status(IntEnum):
     STREAM_CAPTURE_INVALIDATED = 901
     STREAM_CAPTURE_IMPLICIT = 906
     STREAM_CAPTURE_WRONG_THREAD = 908
-    INVALID_CLUSTER_SIZE = 912
     UNKNOWN = 999
 
 
@@ -36,9 +35,8 @@ CACHE_BYTES = 64 << 10
 BYTES_PER_US, INSTRUCTIONS_PER_US = 4096, 100  # For its clock.
 NON_BLOCKING, LEGACY_STREAM, RELAXED_CAPTURE = 1, 1, 2
 POINTER_MEMORY_TYPE, POINTER_IS_MANAGED, POINTER_ORDINAL, DEVICE_MEMORY = 2, 8, 9, 2
-MAX_DYNAMIC_SHARED, NON_PORTABLE_CLUSTER = 8, 14  # CUfunction_attribute
+MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
 ERROR_LOG, ERROR_LOG_SIZE = 5, 6  # CUjit_option
-CLUSTER_DIMENSION = 4  # CUlaunchAttributeID
 TENSOR_MAP_ENUMS = {
     "data_type": "UINT8 UINT16 UINT32 INT32 UINT64 INT64 FLOAT16 FLOAT32 FLOAT64 BFLOAT16 FLOAT32_FTZ TFLOAT32",
     "interleave": "NONE 16B 32B",
@@ -48,14 +46,10 @@ TENSOR_MAP_ENUMS = {
 }
 
 
-class LaunchAttribute(ctypes.Structure):
-    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
-
-
 class LaunchConfig(ctypes.Structure):
     _fields_ = (
         *(("grid", c_uint * 3), ("block", c_uint * 3), ("shared_bytes", c_uint), ("stream", c_void_p)),
-        *(("attributes", POINTER(LaunchAttribute)), ("attribute_count", c_uint)),
+        *(("attributes", c_void_p), ("attribute_count", c_uint)),
     )
 
 

@@ -14,7 +14,8 @@ import numpy as np
 
 from hlocc.diagnostics import Error
 from hlocc.runtime.device import KernelCall, Pointer, TensorMap
-from hlocc.sim.simulator import Simulator, encode_tensor_map
+from hlocc.sim.simulator import Simulator
+from hlocc.sim.tensor_map import encode_tensor_map
 from tests.cuda import abi
 from tests.cuda.abi import Event, Function, Graph, GraphInstance, LaunchConfig, Module, Refusal, Status, Stream, require
 
@@ -269,8 +270,7 @@ class Driver:
     @exported(c_void_p, c_int, c_int)
     def cuFuncSetAttribute(self, handle, attribute, value):
         function = self._get(handle, Function)
-        limits = {abi.MAX_DYNAMIC_SHARED: abi.OPT_IN_SHARED_BYTES, abi.NON_PORTABLE_CLUSTER: 1}
-        require(0 <= value <= limits[attribute])
+        require(attribute == abi.MAX_DYNAMIC_SHARED and 0 <= value <= abi.OPT_IN_SHARED_BYTES)
         function.attributes[attribute] = value
 
     # Launches
@@ -283,18 +283,10 @@ class Driver:
         require(math.prod(block) <= abi.MAX_THREADS)
         # The simulator adds the kernel's static shared memory, and holds the sum to the GPU's limit.
         require(config.shared_bytes <= function.attributes.get(abi.MAX_DYNAMIC_SHARED, abi.DEFAULT_SHARED_BYTES))
-
-        cluster = None
-        for attribute in config.attributes[: config.attribute_count]:
-            require(attribute.id == abi.CLUSTER_DIMENSION and self.capability >= 90)
-            cluster = tuple(attribute.value[:3])
-            most_blocks = 16 if function.attributes.get(abi.NON_PORTABLE_CLUSTER) else 8
-            require(1 <= math.prod(cluster) <= most_blocks, Status.INVALID_CLUSTER_SIZE)
-            require(all(n % size == 0 for n, size in zip(grid, cluster)), Status.INVALID_CLUSTER_SIZE)
-
+        require(config.attribute_count == 0)
         require(not extra and (parameters or not function.parameter_sizes))
         arguments = tuple(ctypes.string_at(parameters[i], size) for i, size in enumerate(function.parameter_sizes))
-        launch = KernelCall(function.name, grid, block, arguments, config.shared_bytes, cluster)
+        launch = KernelCall(function.name, grid, block, arguments, config.shared_bytes)
 
         def run():
             self._get(handle, Function)  # A graph must not outlive its kernels' module.

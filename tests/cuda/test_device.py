@@ -2,7 +2,6 @@
 
 import struct
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -103,16 +102,6 @@ def test_large_shared_memory_is_opted_in_to(device):
     assert words(device, out, 4) == [10, 11, 12, 13]
     with pytest.raises(DeviceError, match="'stored' with 300,000 bytes of shared memory"):
         device.launch(module, store(out, shared_bytes=300_000))
-
-
-@pytest.mark.parametrize("size", [2, 16])
-def test_a_cluster_reaches_the_driver(device, driver, monkeypatch, size):
-    monkeypatch.setattr(driver.simulator, "launch", lambda module, call: None)  # It does not run clusters.
-    module, call = device.load(PTX), replace(store(0), grid=(32, 1, 1), cluster=(size, 1, 1))
-    device.launch(module, call)
-    assert [launch.cluster for launch in driver.launches] == [(size, 1, 1)]
-    with pytest.raises(DeviceError, match="CUDA_ERROR_INVALID_CLUSTER_SIZE"):
-        device.launch(module, replace(call, grid=(33, 1, 1)))
 
 
 @pytest.mark.parametrize(("rows", "flags"), [(2048, 0xDF), (2049, 0xFF)])

@@ -52,7 +52,6 @@ def test_memory_is_checked():
         ({"grid": (1, 65536, 1)}, "the grid"),
         ({"grid": (0, 1, 1)}, "the grid"),
         ({"shared_bytes": 227 * 1024 + 1}, "shared memory"),
-        ({"cluster": (2, 1, 1)}, "clusters"),
         ({"arguments": ()}, "1 parameters"),
         ({"arguments": (bytes(4),)}, "has 8 bytes"),
         ({"kernel": "kk"}, "did you mean 'k'"),
@@ -69,6 +68,7 @@ def test_launch_limits(change, words):
     ("text", "call", "words"),
     [
         (kernel("", 0, attributes=".reqntid 64"), CALL, "reqntid"),
+        (kernel("", 0, attributes=".reqnctapercluster 2"), CALL, "clusters"),
         (kernel("", 0, attributes=".maxntid 16, 1, 1"), CALL, "limit is 16"),
         (kernel(".shared .b8 big[49153];", 0), CALL, "static shared"),
         (kernel("", 0).replace("sm_90a", "sm_86"), replace(CALL, shared_bytes=100 * 1024), "sm_86"),

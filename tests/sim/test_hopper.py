@@ -7,7 +7,8 @@ import pytest
 
 from hlocc.diagnostics import DeviceError, LaunchError, SanitizerError
 from hlocc.runtime.device import Access, KernelCall, Pointer, TensorMap
-from hlocc.sim.simulator import Simulator, encode_tensor_map
+from hlocc.sim.simulator import Simulator
+from hlocc.sim.tensor_map import encode_tensor_map
 from tests.sim.kernels import HEADER, fetch, place
 
 WAIT_FOR_LOAD = "wait: mbarrier.try_wait.parity.shared.b64 %done, [%s+4096], 0; @!%done bra wait;"

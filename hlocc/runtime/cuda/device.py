@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ from hlocc.runtime.cuda.gpus import Gpu
 from hlocc.runtime.device import Argument, Bytes, KernelCall, Pointer, TensorMap
 
 JIT_LOG_BYTES = 16384
-PORTABLE_CLUSTER_BLOCKS = 8
 FLUSHED_CACHES = 5  # So many times the size of L2 is written to empty it.
 DEFAULT_STREAM = 0
 
@@ -258,14 +256,6 @@ def _launch(function: _Function, launch: KernelCall, stream: int) -> None:
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
     config.sharedMemBytes, config.hStream = launch.shared_bytes, cu.CUstream(stream)
-    if launch.cluster and math.prod(launch.cluster) > 1:
-        if math.prod(launch.cluster) > PORTABLE_CLUSTER_BLOCKS:
-            opt_in = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-            call(cu.cuFuncSetAttribute, function.handle, opt_in, 1, doing=doing)
-        cluster = cu.CUlaunchAttribute()
-        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster
-        config.attrs, config.numAttrs = [cluster], 1
 
     addresses = (ctypes.c_char_p * len(values))(*values)
     call(cu.cuLaunchKernelEx, config, function.handle, ctypes.addressof(addresses) if values else 0, 0, doing=doing)
