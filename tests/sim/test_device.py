@@ -75,7 +75,7 @@ def test_launch_limits(change, words):
         (HEADER + ".entry k(.param .b8 p[32765]) {}", replace(CALL, arguments=(bytes(32765),)), "limit is 32764"),
         (kernel("trap;", 0), CALL, "traps"),
     ],
-    ids=["reqntid", "maxntid", "static", "target", "parameters", "trap"],
+    ids=["reqntid", "cluster", "maxntid", "static", "target", "parameters", "trap"],
 )
 def test_kernel_limits(text, call, words):
     with pytest.raises(DeviceError, match=words):
