@@ -29,7 +29,7 @@ from hlocc.sim.state import (
     Warp,
     fault_if,
 )
-from hlocc.target import WARP_SIZE
+from hlocc.target import MAX_BLOCK_THREADS, WARP_SIZE
 
 N = TypeVar("N", Value, int)
 UNKNOWN_PC = (1 << 17) - 1
@@ -40,7 +40,6 @@ class Manner(IntEnum):
     STRONG = auto()
     REPEATED = auto()  # Several threads wrote the same value.
     IN_FLIGHT = auto()
-    COPIED = auto()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -111,7 +110,8 @@ class _Access:
             self.fault_if(writer.time != 0, Status.STALE, writer)
         if self.touch is Touch.PROXY_READ:
             fenced = writer.time <= U64(self.warp.clock[writer.warp % MAX_WARPS + PROXY_CLOCKS])
-            self.fault_if(~fenced & (writer.manner != Manner.COPIED), Status.NO_PROXY_FENCE, writer)
+            needs_fence = writer.thread < MAX_BLOCK_THREADS  # Only bulk copies write through the async proxy.
+            self.fault_if(needs_fence & ~fenced, Status.NO_PROXY_FENCE, writer)
 
     def check_write(self, cell: Cell, unchanged: Value) -> Value:
         """Whether this repeats an unordered write, which is harmless."""
@@ -170,7 +170,7 @@ def observe(
 def land(warp: Warp, thread: Value, pc: Value, region: Region, address: Value, width: Value) -> None:
     """The end of an asynchronous write."""
     with _each_cell(region, address, width) as cell:
-        cell.writer = _stamp(warp.block, thread, pc, Manner.COPIED)
+        cell.writer = _stamp(warp.block, thread, pc, Manner.PLAIN)
 
 
 @routine(Warp, U32, U32, Region, U64, U32)

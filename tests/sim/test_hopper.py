@@ -101,6 +101,18 @@ def test_broken_protocol(kind, old, new):
     assert caught.value.kind == kind
 
 
+def test_what_cp_async_wrote_needs_a_proxy_fence_after_its_wait():
+    def with_copy(ending):
+        copy = "mov.u64 %map, zeros; @%first cp.async.cg.shared.global [%s+2032], [%map], 16;"
+        text = KERNEL.replace(".entry", ".global .align 16 .b8 zeros[16];\n.entry")
+        return text.replace(WAIT_FOR_LOAD, f"{WAIT_FOR_LOAD} {copy} {ending} bar.sync 2;")
+
+    np.testing.assert_array_equal(multiply(with_copy("cp.async.wait_all; fence.proxy.async;"))[:63], PRODUCT[:63])
+    for ending in ("cp.async.wait_all;", "fence.proxy.async; cp.async.wait_all;"):
+        with pytest.raises(SanitizerError, match="missing_proxy_fence"):
+            multiply(with_copy(ending))
+
+
 def test_the_proxy_fence_may_follow_the_barrier():
     np.testing.assert_array_equal(
         multiply(KERNEL.replace("fence.proxy.async;", "bar.sync 2; fence.proxy.async;")), PRODUCT
