@@ -24,6 +24,10 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> object:
     """The API loads NumPy, so it is imported on first use: `hlocc --help` must start at once."""
     if name not in __all__:

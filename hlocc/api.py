@@ -1,15 +1,16 @@
 """The Python API. Every failure leaves it as a `hlocc.Error`."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from hlocc.compiler import Compilation, check_pass_names
-from hlocc.devices import default_arch, open_device, tuned_choices
-from hlocc.diagnostics import DeviceError, Error, InputError, InternalError, Source
+from hlocc.devices import DEVICE_NAMES, default_arch, open_device, tuned_choices
+from hlocc.diagnostics import DeviceError, Error, InputError, InternalError, Source, suggestion
 from hlocc.ir.attrs import Array
 from hlocc.ir.graph import Module
 from hlocc.options import Options
@@ -19,24 +20,34 @@ from hlocc.program.signature import ArraySpec, check_count, checked_arrays
 from hlocc.runtime.collectives.job import join_job
 from hlocc.runtime.collectives.peers import check_rank_count, needs_job
 from hlocc.runtime.device import as_gpu, is_on_gpu
-from hlocc.runtime.executor import Executor, Progress, check_runnable
+from hlocc.runtime.executor import Executor, check_runnable
 from hlocc.runtime.host import Handler, Host, Outfeed
 from hlocc.target import find_target
 
-
-@contextmanager
-def _as_errors() -> Iterator[None]:
-    try:
-        yield
-    except (Error, Warning):
-        raise
-    except MemoryError as error:
-        raise DeviceError("the host ran out of memory") from error
-    except Exception as error:
-        raise InternalError(f"a fault of hlocc: {type(error).__name__}: {error}") from error
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-@_as_errors()
+def _as_errors(function: Callable[P, T]) -> Callable[P, T]:
+    @wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except (Error, Warning):
+            raise
+        except MemoryError as error:
+            raise DeviceError("the host ran out of memory") from error
+        except Exception as error:
+            try:
+                inspect.signature(function).bind(*args, **kwargs)
+            except TypeError as misfit:
+                raise InputError(f"{function.__name__}(): {misfit}") from None
+            raise InternalError(f"a fault of hlocc: {type(error).__name__}: {error}") from error
+
+    return guarded
+
+
+@_as_errors
 def parse(text: str, verify: bool = True) -> Module:
     """The module in an HLO text. `str(module)` is HLO that XLA parses."""
     from hlocc.syntax.parser import parse_module
@@ -45,7 +56,7 @@ def parse(text: str, verify: bool = True) -> Module:
     return _verified(module) if verify else module
 
 
-@_as_errors()
+@_as_errors
 def compile(
     source: str | Module,
     *,
@@ -63,6 +74,8 @@ def compile(
     """Checks the module and the options now. Code is generated when it is first needed."""
     if not isinstance(tuning, str | Path | None):
         raise InputError("tuning must be the path of a tuning record")
+    if cublas and not libraries:
+        raise InputError("cublas=True and libraries=False exclude each other")
     target = find_target(default_arch() if arch is None else str(arch))
     options = Options(
         target=target,
@@ -81,7 +94,7 @@ def compile(
     return Program(Compilation(origin, options))
 
 
-@_as_errors()
+@_as_errors
 def load(text: str) -> "Program":
     """The program that `str(program)` or `hlocc compile` wrote."""
     return Program(parse_program(_text(text, "a program")))
@@ -90,16 +103,15 @@ def load(text: str) -> "Program":
 class Program:
     """What `compile` and `load` return. `str(program)` is the program file."""
 
-    def __init__(self, origin: Compilation | Executable, progress: Progress | None = None) -> None:
-        self._origin, self._progress = origin, progress
-        self._parameters = origin.parameters if isinstance(origin, Compilation) else [p.spec for p in origin.parameters]
+    def __init__(self, origin: Compilation | Executable) -> None:
+        self._origin, self._parameters = origin, parameters_of(origin)
 
     @property
     def parameters(self) -> list[ArraySpec]:
         """The name, type and dimensions of each array that `run` takes."""
         return list(self._parameters)
 
-    @_as_errors()
+    @_as_errors
     def run(
         self,
         arrays: Sequence[Any] = (),
@@ -113,16 +125,20 @@ class Program:
         device_results: bool = False,
     ) -> list[Any]:
         """The results, as a flat list, on the device `auto`, `cuda`, `sim` or `reference`."""
+        _check_device(device, (*DEVICE_NAMES, "reference"))
         host = Host.of(seed, infeed, outfeed, custom_calls)
-        check_count(arrays, self.parameters, "input")
+        check_count(arrays, self._parameters, "input")
         if device == "reference" or not any(map(is_on_gpu, arrays)):
-            arrays = checked_arrays(arrays, self.parameters)
-        if device == "reference" and not device_results:
+            arrays = checked_arrays(arrays, self._parameters)
+        if device == "reference":
+            if sanitize or device_results:
+                raise InputError("sanitize needs the simulator and device_results needs a GPU, not 'reference'")
             return self._evaluate(list(arrays), host)
         check_runnable(self._executable, host)
         with self._runner(device, sanitize, device_results) as runner:
             return runner(arrays, host)
 
+    @_as_errors
     @contextmanager
     def open(
         self, device: str = "auto", sanitize: bool = False, *, device_results: bool = False
@@ -132,7 +148,7 @@ class Program:
         The function takes the arrays and keywords of `run`. None in place of an array keeps what the device holds.
         """
 
-        @_as_errors()
+        @_as_errors
         def run(
             arrays: Sequence[Any] = (),
             *,
@@ -143,10 +159,11 @@ class Program:
         ) -> list[Any]:
             return runner(arrays, Host.of(seed, infeed, outfeed, custom_calls))
 
+        _check_device(device, DEVICE_NAMES)
         with self._runner(device, sanitize, device_results) as runner:
             yield run
 
-    @_as_errors()
+    @_as_errors
     def __str__(self) -> str:
         return format_program(self._executable)
 
@@ -163,9 +180,6 @@ class Program:
     def _runner(
         self, device: str, sanitize: bool, device_results: bool
     ) -> Iterator[Callable[[Sequence[Any], Host], list[Any]]]:
-        refusal = InputError("device_results=True needs a GPU: the device 'cuda'")
-        if device_results and device == "reference":
-            raise refusal
         with self._executor(device, sanitize) as executor:
             if gpu := as_gpu(executor.device):
                 from hlocc.runtime.cuda.exchange import Exchange
@@ -173,15 +187,15 @@ class Program:
                 with closing(Exchange(executor, gpu, device_results)) as exchange:
                     yield exchange.run
             elif device_results:
-                raise refusal
+                raise InputError("device_results=True needs a GPU: the device 'cuda'")
             else:
                 yield executor.run
 
-    @_as_errors()
+    @_as_errors
     def _executor(self, device: str, sanitize: bool) -> Executor:
         check_rank_count(self._executable)
         job = join_job() if needs_job(self._executable) else None
-        return Executor(self._executable, open_device(device, sanitize=sanitize, job=job), self._progress)
+        return Executor(self._executable, open_device(device, sanitize=sanitize, job=job))
 
     def _evaluate(self, arrays: list[Array], host: Host) -> list[Array]:
         from hlocc.reference.evaluator import evaluate
@@ -195,6 +209,17 @@ class Program:
             infeed=host.fed(),
             outfeed=host.give,
             custom_calls={target: partial(host.handle, target) for target in host.custom_calls},
+        )
+
+
+def parameters_of(origin: Compilation | Executable) -> list[ArraySpec]:
+    return origin.parameters if isinstance(origin, Compilation) else [p.spec for p in origin.parameters]
+
+
+def _check_device(device: object, known: Sequence[str]) -> None:
+    if device not in known:
+        raise InputError(
+            f"the device must be one of {', '.join(known)}, not {device!r}{suggestion(str(device), known)}"
         )
 
 
@@ -212,4 +237,6 @@ def _verified(module: Module) -> Module:
 
 
 def _pass_names(names: str | Sequence[str]) -> tuple[str, ...]:
-    return tuple(filter(None, names.split(","))) if isinstance(names, str) else tuple(map(str, names))
+    if not isinstance(names, Iterable):
+        raise InputError(f"passes are given as a list of names, not as {names!r}")
+    return tuple(names.replace(",", " ").split() if isinstance(names, str) else map(str, names))

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from hlocc.cli.flags import INPUT, compile_flags
-from hlocc.cli.run import input_arrays, inputs_flag, seed_flag
+from hlocc.cli.flags import FOLDER, INPUT, compile_flags, device_flag, infeed_flag, inputs_flag, seed_flag, will_write
 from hlocc.cli.terminal import progress, report
 from hlocc.diagnostics import InputError
 from hlocc.options import Options
-from hlocc.tools.files import check_writable, write_text
+from hlocc.tools.files import make_folder, write_text
 
 if TYPE_CHECKING:
     from hlocc.tools.check.cases import Case
@@ -22,23 +21,17 @@ REPRODUCER_FILES = ("repro.hlo", "repro.in.npz")
 @click.argument("file", type=INPUT)
 @inputs_flag
 @seed_flag
-@click.option("--reproducer", type=click.Path(), metavar="DIR", help="Write a small repro.hlo and repro.in.npz here.")
+@click.option("--reproducer", type=FOLDER, metavar="DIR", help="Write a small repro.hlo and repro.in.npz here.")
 @click.option("--rtol", type=click.FloatRange(0), metavar="R", help="[default: follows what is rounded on the way]")
 @click.option("--atol", type=click.FloatRange(0), metavar="A", help="[default: likewise]")
-@click.option(
-    "--device",
-    type=click.Choice(["auto", "cuda", "sim"]),
-    default="auto",
-    metavar="NAME",
-    help="cuda, sim or auto: the GPU, else the simulator. [default: auto]",
-)
-@click.option("--infeed", type=INPUT, metavar="ARRAYS", help="The arrays that infeeds take, in order.")
+@device_flag
+@infeed_flag
 @compile_flags
 def check(
     file: str,
     inputs: tuple[str, ...],
     seed: int,
-    reproducer: str | None,
+    reproducer: Path | None,
     rtol: float | None,
     atol: float | None,
     device: str,
@@ -56,6 +49,7 @@ def check(
       hlocc check m.hlo -i in.npz --reproducer bug
       hlocc check m.hlo --no-tf32 --rtol 1e-5 --atol 1e-6
     """
+    from hlocc.cli.request import input_arrays
     from hlocc.devices import usable_gpu
     from hlocc.ir.ranks import Ranks, with_rank_counts
     from hlocc.program.signature import parameter_specs
@@ -73,7 +67,9 @@ def check(
         module, input_arrays(inputs, parameter_specs(module), seed), seed, read_in_order(infeed) if infeed else ()
     )
     if reproducer:
-        _prepare(Path(reproducer))
+        make_folder(reproducer)
+        for name in REPRODUCER_FILES:
+            will_write(reproducer / name)
     if device == "auto":
         device = "cuda" if usable_gpu() else "sim"
     tolerance = None if (rtol, atol) == (None, None) else Tolerance(rtol, atol)
@@ -84,27 +80,18 @@ def check(
             click.echo(format_finding(finding, module))
         if finding and reproducer:
             show("shrinking")
-            _write(finding.reproducer(), Path(reproducer))
+            _write(finding.reproducer(), reproducer)
     if finding:
         click.get_current_context().exit(1)
     where = "on the GPU" if device == "cuda" else "in the simulator"
     click.echo(f"no NaN or infinity is made, and the results {where} match the reference")
 
 
-def _prepare(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
-    for name in REPRODUCER_FILES:
-        check_writable(folder / name)
-
-
 def _write(case: "Case", folder: Path) -> None:
     from hlocc.tools.arrays import write_arrays
+    from hlocc.tools.reporting import instruction_count
 
     text, arrays = (folder / name for name in REPRODUCER_FILES)
     write_arrays(arrays, case.arrays)
     write_text(text, str(case.module))
-    count = sum(len(computation.instructions) for computation in case.module.computations)
-    report(f"wrote {text} ({count:,} instructions) and {arrays}")
+    report(f"wrote {text} ({instruction_count(case.module):,} instructions) and {arrays}")

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from hlocc.cli.flags import INPUT, compile_flags
+from hlocc.cli.flags import FOLDER, INPUT, compile_flags, will_write
 from hlocc.cli.terminal import styled, table
-from hlocc.diagnostics import InputError
 from hlocc.options import Options
-from hlocc.tools.files import write_text
+from hlocc.tools.files import make_folder, write_text
 
 if TYPE_CHECKING:
     from hlocc.ir.graph import Module
@@ -22,7 +21,7 @@ DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 @click.command()
 @click.argument("file", type=INPUT, required=False)
 @click.option("--diff", is_flag=True, help="Show only what each pass changed.")
-@click.option("--to", "folder", type=click.Path(path_type=Path), metavar="DIR", help="Write a file for each pass.")
+@click.option("--to", "folder", type=FOLDER, metavar="DIR", help="Write a file for each pass.")
 @click.option("--list", "list_only", is_flag=True, help="List the passes, and stop.")
 @compile_flags
 def dump_passes(file: str | None, diff: bool, folder: Path | None, list_only: bool, options: Options) -> None:
@@ -59,10 +58,7 @@ class _Dump:
         self.name, self.text = "00-input", str(module)
         self.rows = [("00", "input", _size(module), "")]
         if folder:
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
+            make_folder(folder)
         if folder or not diff:
             self._write(f"{self.name}.hlo", ["// 00 input"], self.text.splitlines())
 
@@ -86,6 +82,7 @@ class _Dump:
 
     def _write(self, filename: str, heading: list[str], lines: list[str]) -> None:
         if self.folder:
+            will_write(self.folder / filename)
             write_text(self.folder / filename, "\n".join([*heading, *lines, ""]))
             return
         if self.diff:
@@ -94,7 +91,9 @@ class _Dump:
 
 
 def _size(module: "Module") -> str:
-    return f"{sum(len(computation.instructions) for computation in module.computations):,}"
+    from hlocc.tools.reporting import instruction_count
+
+    return f"{instruction_count(module):,}"
 
 
 def _pass_list() -> str:

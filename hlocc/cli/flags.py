@@ -3,36 +3,102 @@
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from hlocc.cli.terminal import warn
 from hlocc.diagnostics import InputError
 from hlocc.options import Options
 from hlocc.target import DEFAULT_ARCH, TARGETS, find_target
-from hlocc.tools.files import check_writable
+from hlocc.tools.files import STANDARD_STREAM, check_writable
 
 Command = Callable[..., None]
 
 RANK = "{rank}"  # In the name of a file of arrays.
-
-# Reading reports its own failures, in the same words for every file.
-INPUT = click.Path(allow_dash=True, readable=False)
+OTHER_FORMATS = (".safetensors", ".gz")  # Names that promise what no command writes.
 
 
 def for_rank(path: str, rank: int) -> str:
     return path.replace(RANK, str(rank))
 
 
-class _Output(click.Path):
+def name_and_file(source: str) -> tuple[str | None, str]:
+    """The parts of `NAME=FILE`, or of a plain `FILE`."""
+    name, equals, path = source.partition("=")
+    return (None, source) if not equals or "/" in name or os.path.exists(source) else (name, path)
+
+
+def will_read(path: str | Path) -> None:
+    _claim(str(path), writes=False)
+
+
+def will_write(path: str | Path) -> None:
+    check_writable(path)
+    if suffix := next(filter(str(path).endswith, OTHER_FORMATS), None):
+        raise InputError(f"cannot write {path}: hlocc does not write {suffix} files")
+    _claim(str(path), writes=True)
+
+
+def _claim(path: str, *, writes: bool) -> None:
+    """Only reading a file can be done twice."""
+    claims: dict[str, bool] = click.get_current_context().meta.setdefault(__name__, {})
+    if path == STANDARD_STREAM:
+        stream = f"standard {'output' if writes else 'input'}"
+        if stream in claims:
+            raise InputError(f"'-' is given twice, and {stream} can serve only one file")
+        claims[stream] = writes
+    elif os.path.isfile(path) or not os.path.exists(path):  # Not /dev/null, say.
+        file = os.path.realpath(path)
+        if file in claims and (writes or claims[file]):
+            clash = "two outputs" if writes and claims[file] else "both an input and an output"
+            raise InputError(f"{path} is named as {clash}: give the output a name of its own")
+        claims[file] = writes
+
+
+class _File(click.Path):
+    """A mistake among the names is refused before any work is done, and before any file is lost."""
+
+    def __init__(self, *, writes: bool = False, named: bool = False) -> None:
+        super().__init__()
+        self._writes, self._named = writes, named
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if not (ctx and ctx.resilient_parsing):
-            check_writable(for_rank(value, 0))
+        if ctx and not ctx.resilient_parsing:  # Not while the shell completes a word.
+            path = for_rank(name_and_file(value)[1] if self._named else value, 0)
+            if not path:
+                self.fail("the name of the file is empty", param, ctx)
+            (will_write if self._writes else will_read)(path)
         return value
 
 
-OUTPUT = _Output()
+INPUT, NAMED_INPUT, OUTPUT = _File(), _File(named=True), _File(writes=True)
+FOLDER = click.Path(path_type=Path)
+
+inputs_flag = click.option(
+    "-i",
+    "--input",
+    "inputs",
+    type=NAMED_INPUT,
+    multiple=True,
+    metavar="ARRAYS",
+    help="An .npy, .npz or .safetensors file, or NAME=FILE for one parameter. May be repeated.",
+)
+seed_flag = click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Of made-up inputs and `rng`.")
+infeed_flag = click.option("--infeed", type=INPUT, metavar="ARRAYS", help="The arrays that infeeds take, in order.")
+sanitize_flag = click.option(
+    "--sanitize", is_flag=True, help="Simulate, looking for races and reads of unwritten memory."
+)
+profile_flag = click.option("--profile", is_flag=True, help="Show each kernel's counters (simulator) or time (GPU).")
+device_flag = click.option(
+    "--device",
+    type=click.Choice(["auto", "cuda", "sim"]),
+    default="auto",
+    metavar="NAME",
+    help="cuda, sim or auto: the GPU, else the simulator. [default: auto]",
+)
 
 
 def _pass_names(ctx: click.Context, param: click.Parameter, lists: tuple[str, ...]) -> tuple[str, ...] | None:
@@ -65,9 +131,7 @@ _COMPILE_FLAGS = {
     "no_cache": click.option(
         "--no-cache", is_flag=True, help="Neither read nor write compiled programs and kernels on disk."
     ),
-    "tuning": click.option(
-        "--tuning", type=click.Path(readable=False), metavar="FILE", help="Follow this tuning record."
-    ),
+    "tuning": click.option("--tuning", type=INPUT, metavar="FILE", help="Follow this tuning record."),
 }
 
 
@@ -85,12 +149,12 @@ def compile_flags(command: Command) -> Command:
     return decorated
 
 
-def compile_flags_given() -> list[str]:
-    ctx = click.get_current_context()
-    given = [
-        name for name in (*_COMPILE_FLAGS, "autotune") if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
-    ]
-    return [f"--{name.replace('_', '-')}" for name in given]
+def warn_of_compile_flags(arch: str) -> None:
+    """For when the command is given a compiled program."""
+    source = click.get_current_context().get_parameter_source
+    if given := [name for name in (*_COMPILE_FLAGS, "autotune") if source(name) is ParameterSource.COMMANDLINE]:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+        warn(f"ignoring {flags}: the program is already compiled, for {arch}")
 
 
 def _options(

@@ -1,32 +1,31 @@
 """`hlocc run`"""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import click
 
-from hlocc.cli.flags import INPUT, OUTPUT, compile_flags, compile_flags_given, for_rank
-from hlocc.cli.terminal import progress, report, table, warn
+from hlocc.cli.flags import (
+    INPUT,
+    OUTPUT,
+    compile_flags,
+    for_rank,
+    infeed_flag,
+    inputs_flag,
+    profile_flag,
+    sanitize_flag,
+    seed_flag,
+    warn_of_compile_flags,
+)
+from hlocc.cli.terminal import progress, report
 from hlocc.cli.tuning import AUTOTUNE, autotuned
 from hlocc.diagnostics import CheckError, InputError
 from hlocc.options import Options
 from hlocc.tools.files import STANDARD_STREAM, display_name
 
 if TYPE_CHECKING:
-    from hlocc.ir.attrs import Array
-    from hlocc.program.signature import ArraySpec
-
-RESULTS_SHOWN = 20
-
-inputs_flag = click.option(
-    "-i",
-    "--input",
-    "inputs",
-    type=INPUT,
-    multiple=True,
-    metavar="ARRAYS",
-    help="An .npy, .npz or .safetensors file, or NAME=FILE for one parameter. May be repeated.",
-)
-seed_flag = click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Of made-up inputs and `rng`.")
+    from hlocc.cli.request import Request, Run
+    from hlocc.program.executable import Executable
 
 
 @click.command()
@@ -44,9 +43,9 @@ seed_flag = click.option("--seed", type=click.IntRange(0), default=0, metavar="N
     metavar="NAME",
     help="cuda, sim, reference (NumPy, on the HLO as written) or auto: the GPU, else the simulator. [default: auto]",
 )
-@click.option("--sanitize", is_flag=True, help="Simulate, looking for races and reads of unwritten memory.")
-@click.option("--profile", is_flag=True, help="Show each kernel's counters (simulator) or time (GPU).")
-@click.option("--infeed", type=INPUT, metavar="ARRAYS", help="The arrays that infeeds take, in order.")
+@sanitize_flag
+@profile_flag
+@infeed_flag
 @click.option("--outfeed", type=OUTPUT, metavar="OUT.npz", help="Save the arrays that outfeeds give, in order.")
 @click.option(
     "--ranks",
@@ -87,92 +86,74 @@ def run(
       hlocc run sharded.hlo --ranks 4 -i 'in{rank}.npz' -o 'out{rank}.npz'
       hlocc compile m.hlo | hlocc run - --device sim --sanitize --profile
     """
-    from hlocc.api import Program
-    from hlocc.cli.profile import format_profile
-    from hlocc.compiler import Compilation, verified_module
-    from hlocc.devices import open_device
-    from hlocc.program.executable import Executable
+    from hlocc.cli.request import Request
     from hlocc.runtime.collectives.job import launched_ranks
-    from hlocc.runtime.executor import Executor, check_runnable
-    from hlocc.runtime.host import Host
-    from hlocc.tools.arrays import read_in_order, write_arrays
-    from hlocc.tools.compare import Tolerance, differences
-    from hlocc.tools.sources import read_unparsed
 
-    if device == "reference" and (sanitize or profile):
-        raise InputError("the device 'reference' runs no kernels, so there is nothing to sanitize or to profile")
+    if device == "reference" and (sanitize or profile or autotune):
+        raise InputError("the device 'reference' runs no kernels, so there is nothing to sanitize, profile or tune")
     if not expect and (rtol, atol) != (None, None):
         raise InputError("--rtol and --atol need --expect")
-    if output and output == outfeed:
-        raise InputError("-o and --outfeed name the same file")
-    if (ranks or 1) > 1 or launched_ranks() > 1:
-        from hlocc.cli.ranks import Request, run_ranks
+    request = Request(inputs, seed, output, expect, rtol, atol, device, sanitize, profile, infeed, outfeed)
+    if max(ranks or 1, launched_ranks()) == 1:
+        _run_alone(file, request, options, autotune)
+    elif autotune:
+        raise InputError("several ranks cannot tune: use 'hlocc compile --autotune', and run that program")
+    else:
+        from hlocc.cli.ranks import run_ranks
 
-        request = Request(inputs, seed, output, expect, rtol, atol, device, sanitize, profile, infeed, outfeed)
         run_ranks(file, ranks, request, options)
-        return
-    inputs = tuple(for_rank(path, 0) for path in inputs)
-    output, expect, infeed, outfeed = (path and for_rank(path, 0) for path in (output, expect, infeed, outfeed))
+
+
+def _run_alone(file: str, request: "Request", options: Options, autotune: bool) -> None:
+    from hlocc.api import Program, parameters_of
+    from hlocc.compiler import Compilation, verified_module
+    from hlocc.program.executable import Executable
+    from hlocc.tools.sources import read_unparsed
 
     source = read_unparsed(file)  # Before progress shows: the command at the other end of a pipe may show its own.
-    if isinstance(source, Executable) and (flags := compile_flags_given()):
-        warn(f"ignoring {', '.join(flags)}: the program is already compiled, for {source.arch}")
-
-    outfed: list[Array] = []
-    profiled, tensor_cores = "", False
+    if isinstance(source, Executable):
+        warn_of_compile_flags(source.arch)
     with progress("reading arrays") as show:
         if autotune and not isinstance(source, Executable):
             options = autotuned(verified_module(source), options, show)
         origin = source if isinstance(source, Executable) else Compilation(source, options, progress=show)
-        program = Program(origin)
-        arrays = input_arrays(inputs, program.parameters, seed)
-        expected = read_in_order(expect) if expect else []
-        fed = read_in_order(infeed) if infeed else None
-
-        if device == "reference":
+        run, executable = request.read(parameters_of(origin)), None
+        if request.device == "reference":
             show("evaluating")
-            results = program.run(arrays, device, seed=seed, infeed=fed, outfeed=outfed.extend)
+            run.results = Program(origin).run(
+                run.inputs, "reference", seed=request.seed, infeed=run.fed, outfeed=run.outfed.extend
+            )
         else:
-            host = Host.of(seed, fed, outfed.extend, None)
             executable = origin if isinstance(origin, Executable) else origin.executable
-            check_runnable(executable, host)
-            tensor_cores = "mma" in executable.ptx
-            opened = open_device(device, sanitize=sanitize, profile=profile)
-            if device == "auto":
-                report(f"running on {opened.description}")
-            show("loading kernels")
-            with Executor(executable, opened, lambda done, total: show(f"running, {done:,} of {total:,}")) as executor:
-                results = executor.run(arrays, host)
-                profiled = format_profile(opened) if profile else ""
-
-    if output:
-        write_arrays(output, results)
-    if outfeed:
-        write_arrays(outfeed, outfed)
-    elif outfed:
-        report(f"the outfeeds gave {len(outfed):,} arrays; --outfeed saves them")
-    shown = "\n\n".join(filter(None, [summarise(results), profiled]))
-    click.echo(shown, err=STANDARD_STREAM in (output, outfeed))
-    if expect:
-        if problems := differences(results, expected, Tolerance(rtol, atol, tensor_cores)):
-            raise CheckError("\n  ".join([f"the results do not match {display_name(expect)}", *problems]))
-        report(f"the results match {display_name(expect)}")
+            _execute(executable, request, run, show)
+    _conclude(request, run, executable)
 
 
-def input_arrays(sources: tuple[str, ...], parameters: "list[ArraySpec]", seed: int) -> "list[Array]":
-    from hlocc.tools.arrays import bind, read_inputs
-    from hlocc.tools.inputs import seeded_inputs
+def _execute(executable: "Executable", request: "Request", run: "Run", show: Callable[[str], None]) -> None:
+    from hlocc.cli.profile import format_profile
+    from hlocc.devices import open_device
+    from hlocc.runtime.executor import Executor
 
-    if sources:
-        return bind([given for source in sources for given in read_inputs(source)], parameters)
-    if parameters:
-        report(f"no -i given, so the inputs are random (seed {seed})")
-    return seeded_inputs(parameters, seed)
+    host = request.host(run, executable)
+    device = open_device(request.device, sanitize=request.sanitize, profile=request.profile)
+    if request.device == "auto":
+        report(f"running on {device.description}")
+    show("loading kernels")
+    with Executor(executable, device, lambda done, total: show(f"running, {done:,} of {total:,}")) as executor:
+        run.results = executor.run(run.inputs, host)
+        run.profile = format_profile(device) if request.profile else ""
 
 
-def summarise(results: "list[Array]") -> str:
-    from hlocc.tools.compare import summary, type_of
+def _conclude(request: "Request", run: "Run", executable: "Executable | None") -> None:
+    from hlocc.tools.arrays import write_arrays
 
-    rows = [(str(i), type_of(array), summary(array)) for i, array in enumerate(results[:RESULTS_SHOWN])]
-    rest = f"\n... and {len(results) - RESULTS_SHOWN:,} more" if len(results) > RESULTS_SHOWN else ""
-    return table(("result", "type", "values"), rows, text_columns=3) + rest if rows else "no results"
+    for path, arrays in request.outputs(run):
+        write_arrays(path, arrays)
+    if run.outfed and not request.outfeed:
+        report(f"the outfeeds gave {len(run.outfed):,} arrays; --outfeed saves them")
+    click.echo(run.describe(), err=STANDARD_STREAM in (request.output, request.outfeed))
+    if request.expect:
+        expected = display_name(for_rank(request.expect, 0))
+        if problems := request.problems(run, executable):
+            raise CheckError("\n  ".join([f"the results do not match {expected}", *problems]))
+        report(f"the results match {expected}")

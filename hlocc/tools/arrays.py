@@ -22,6 +22,7 @@ from hlocc.program.signature import ArraySpec, check_count, checked_arrays
 from hlocc.tools.files import atomic_output, display_name, read_bytes
 
 NUMPY_MAGIC = (b"\x93NUMPY", b"PK")
+GZIP_MAGIC = b"\x1f\x8b"
 NAMES_SHOWN = 6
 # Elsewhere safetensors spells a type as HLO does, in capitals and with I for a signed integer.
 SAFETENSORS_TYPES = {
@@ -48,7 +49,8 @@ def read_arrays(path: str | Path) -> list[Given]:
     try:
         named = _read_numpy(data) if data.startswith(NUMPY_MAGIC) else _read_safetensors(data)
     except safetensors.SafetensorError as error:
-        raise InputError(f"{display_name(path)} is not a whole .npy, .npz or .safetensors file ({error})") from None
+        cause = "it is gzipped: unpack it" if data.startswith(GZIP_MAGIC) else error
+        raise InputError(f"{display_name(path)} is not a whole .npy, .npz or .safetensors file ({cause})") from None
     except (ValueError, MemoryError, EOFError, OSError, TokenError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot read the arrays in {display_name(path)}: {error}") from None
     for name, array in named.items():
@@ -66,15 +68,19 @@ def read_in_order(path: str | Path) -> list[Array]:
     return [given.array for given in read_arrays(path)]
 
 
-def read_inputs(source: str) -> list[Given]:
-    """The arrays of `FILE`, or the one array of `NAME=FILE`."""
-    name, equals, path = source.partition("=")
-    if not equals or "/" in name or Path(source).exists():
-        return read_arrays(source)
+def read_inputs(path: str, name: str | None) -> list[Given]:
+    """The file's arrays or, for the parameter of that name, its one array."""
+    if name is None:
+        return read_arrays(path)
     arrays = read_in_order(path)
     if len(arrays) != 1:
         raise InputError(f"'{name}' takes one array, but {path} holds {len(arrays)}")
     return [Given(arrays[0], name)]
+
+
+def check_holds(path: str | Path, count: int) -> None:
+    if str(path).endswith(".npy") and count != 1:
+        raise InputError(f"cannot write {path}: an .npy file holds one array, not {count}; name an .npz file")
 
 
 def write_arrays(path: str | Path, arrays: Sequence[Array]) -> None:
@@ -86,13 +92,11 @@ def write_arrays(path: str | Path, arrays: Sequence[Array]) -> None:
 @contextmanager
 def arrays_written(path: str | Path, arrays: Sequence[Array]) -> Iterator[None]:
     """Writes the file at once, but gives it its name only if the block ends well."""
-    single = str(path).endswith(".npy")
-    if single and len(arrays) != 1:
-        raise InputError(f"cannot write {path}: an .npy file holds one array, not {len(arrays)}; name an .npz file")
+    check_holds(path, len(arrays))
     # NumPy would write some types of ml_dtypes under a name that it cannot read back.
     portable = [a.view(f"V{a.itemsize}") if a.dtype.type.__module__ == "ml_dtypes" else a for a in arrays]
     with atomic_output(path) as file:
-        if single:
+        if str(path).endswith(".npy"):
             np.save(file, portable[0])
         else:
             np.savez(file, *portable)

@@ -81,16 +81,14 @@ class Tuner:
 
         baseline = timed(UNTUNED)
         assert baseline
-        times = {}
+        times, tolerance = {}, default_tolerance(module, self.options)
         for choice in candidates:
             try:
                 timing = timed(choice)
             except DeviceError as error:
                 self.warn(f"not trying '{choice}' for {summary}: {error}")
                 continue
-            if timing and (apart := deviation(timing.results, baseline.results)) > default_tolerance(
-                module, self.options
-            ):
+            if timing and (apart := deviation(timing.results, baseline.results)) > tolerance:
                 self.warn(f"rejecting '{choice}' for {summary}: it deviates by {apart:.2g} from the untuned result")
             elif timing and timing.median_us * LEAST_GAIN < baseline.median_us:
                 times[choice] = timing.median_us

@@ -1,5 +1,6 @@
 """Describing arrays, and holding them to expected ones."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,11 +9,13 @@ import numpy as np
 
 from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DTYPES, DType
+from hlocc.program.executable import Executable
+from hlocc.program.thunks import Gemm, walk
 
 VALUES_SHOWN = 6
 BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in DTYPES.values()}
-# Room for sums taken in another order. Narrower types get a few units in the last place.
-RELATIVE_TOLERANCES = {DType.F64: 1e-9, DType.F32: 1e-4, DType.F16: 1e-2, DType.BF16: 5e-2}
+SUM_TOLERANCES = {DType.F64: 1e-9, DType.F32: 1e-4}  # Room for sums taken in another order.
+RELATIVE_TOLERANCES = SUM_TOLERANCES | {DType.F16: 1e-2, DType.BF16: 5e-2}  # A few units in the last place.
 TENSOR_CORE_TOLERANCE = 1e-2  # Of f32 results of a program that multiplies in a narrower type.
 
 
@@ -34,10 +37,24 @@ class Tolerance:
     def _default_rtol(self, dtype: DType) -> float:
         if self.tensor_cores and dtype.real is DType.F32:
             return TENSOR_CORE_TOLERANCE
-        return RELATIVE_TOLERANCES.get(dtype.real) or float(ml_dtypes.finfo(dtype.numpy).eps)
+        return RELATIVE_TOLERANCES.get(dtype.real) or epsilon(dtype)
 
 
-def type_of(array: Array) -> str:
+def uses_tensor_cores(executable: Executable) -> bool:
+    gemms = (thunk for thunk in walk(executable.thunks) if isinstance(thunk, Gemm))
+    in_a_library = any(gemm.tf32 or gemm.a.spec.dtype.bits < 32 for gemm in gemms)
+    return in_a_library or re.search(r"mma(\.sync|_async)\.", executable.ptx) is not None
+
+
+def epsilon(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype.numpy).eps)
+
+
+def is_inexact(dtype: DType) -> bool:
+    return dtype.is_float or dtype.is_complex
+
+
+def format_shape(array: Array) -> str:
     return f"{BY_NUMPY_NAME.get(array.dtype.name, array.dtype.name)}[{','.join(map(str, array.shape))}]"
 
 
@@ -66,7 +83,7 @@ def summary(array: Array) -> str:
 def differences(results: Sequence[Array], expected: Sequence[Array], tolerance: Tolerance) -> list[str]:
     """A line for each result that is not as expected."""
     if len(results) != len(expected):
-        return [f"there are {len(results)} results, but {len(expected)} are expected"]
+        return [f"wrong number of results: {len(results)} computed, {len(expected)} expected"]
     found = (difference(got, want, tolerance) for got, want in zip(results, expected))
     return [f"result {i}: {problem}" for i, problem in enumerate(found) if problem]
 
@@ -74,13 +91,13 @@ def differences(results: Sequence[Array], expected: Sequence[Array], tolerance: 
 def difference(got: Array, want: Array, tolerance: Tolerance) -> str | None:
     if want.dtype == np.dtype((np.void, got.itemsize)):  # How NumPy saves the types that it lacks.
         want = want.view(got.dtype)
-    if type_of(got) != type_of(want):
-        return f"it is {type_of(got)}, but {type_of(want)} is expected"
+    if format_shape(got) != format_shape(want):
+        return f"it is {format_shape(got)}, but {format_shape(want)} is expected"
     bad = mismatches(got, want, tolerance)
     if not bad.any():
         return None
     dtype, got, want, bounds = BY_NUMPY_NAME[got.dtype.name], widened(got), widened(want), ""
-    if dtype.is_float or dtype.is_complex:
+    if is_inexact(dtype):
         bounds = " (rtol {:.2g}, atol {:.2g})".format(*tolerance.bounds(dtype, want))
     at = first_true(bad)
     first = f"[{','.join(map(str, at))}] is {format_number(got[at], 9)}, not {format_number(want[at], 9)}"
@@ -91,7 +108,7 @@ def mismatches(got: Array, want: Array, tolerance: Tolerance) -> Array:
     """Where two arrays of one type differ. NaN equals NaN, and an infinity only itself."""
     dtype, got, want = BY_NUMPY_NAME[got.dtype.name], widened(got), widened(want)
     good = got == want
-    if dtype.is_float or dtype.is_complex:
+    if is_inexact(dtype):
         rtol, atol = tolerance.bounds(dtype, want)
         with np.errstate(all="ignore"):
             good |= np.isnan(got) & np.isnan(want)
@@ -105,7 +122,7 @@ def first_true(flags: Array) -> tuple[int, ...]:
 
 def widened(array: Array) -> Array:
     dtype = BY_NUMPY_NAME[array.dtype.name]
-    if dtype.is_float or dtype.is_complex:
+    if is_inexact(dtype):
         with np.errstate(invalid="ignore"):  # A signalling NaN.
             return array.astype(np.complex128 if dtype.is_complex else np.float64)
     return array.astype(np.int8) if dtype.is_integer and dtype.bits < 8 else array

@@ -47,13 +47,23 @@ def check_writable(path: str | Path) -> None:
     """Refuse before long work what `atomic_output` would refuse after it."""
     if str(path) == STANDARD_STREAM:
         return
-    folder = Path(path).resolve().parent
-    if os.path.isdir(path):
+    target = Path(os.path.realpath(path))
+    folder = target.parent
+    if os.path.isdir(path) or str(path).endswith(os.sep):
         raise InputError(f"cannot write {path}: it is a folder")
+    if target.is_symlink():
+        raise InputError(f"cannot write {path}: it is a loop of symbolic links")
     if not os.path.isdir(folder):
         raise InputError(f"cannot write {path}: there is no folder {folder}")
     if not os.access(path if os.path.exists(path) else folder, os.W_OK):
         raise InputError(f"cannot write {path}: permission denied")
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {path}: {error.strerror}") from None
 
 
 @contextmanager
@@ -68,7 +78,7 @@ def atomic_output(path: str | Path) -> Iterator[BinaryIO]:
             with open(path, "wb") as file:
                 yield file
         else:
-            with _replacing(Path(path).resolve()) as file:
+            with _replacing(Path(os.path.realpath(path))) as file:
                 yield file
     except BrokenPipeError:
         raise

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import ml_dtypes
 import numpy as np
 
 from hlocc.ir.attrs import Array
@@ -19,12 +18,11 @@ from hlocc.runtime.cuda.device import CudaDevice
 from hlocc.runtime.cuda.gpus import Gpu
 from hlocc.runtime.executor import Executor
 from hlocc.runtime.host import Host
-from hlocc.tools.compare import BY_NUMPY_NAME
+from hlocc.tools.compare import BY_NUMPY_NAME, SUM_TOLERANCES, epsilon
 
 WARM_UPS = 3  # After the first run. The first of them records the graphs.
 COPIED_CACHES = 8  # The size of the copy that measures the bandwidth, as a multiple of L2's.
 ROUNDINGS = 4  # How many units in the last place of the narrowest type two right results may be apart.
-SUM_TOLERANCES = {DType.F32: 1e-4, DType.F64: 1e-9}  # Room for sums taken in another order.
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +76,7 @@ def default_tolerance(module: Module, options: Options) -> float:
     if options.tf32 and any(node.op.kind is Kind.CONTRACTION and node.shape.dtype is DType.F32 for node in nodes):
         types.add(DType.F16)  # TF32 has its precision.
     types = {dtype if dtype.bits >= 16 else DType.BF16 for dtype in types}
-    bounds = (SUM_TOLERANCES.get(dtype) or ROUNDINGS * float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in types)
+    bounds = (SUM_TOLERANCES.get(dtype) or ROUNDINGS * epsilon(dtype) for dtype in types)
     return max(bounds, default=0.0)
 
 

@@ -18,7 +18,6 @@ class Resources:
     registers: int
     spill_bytes: int  # Stores and loads together.
     stack_bytes: int  # Local memory.
-    shared_bytes: int  # Static shared memory.
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +82,6 @@ def _resources(report: str) -> dict[str, Resources]:
             registers=total("registers", text.partition("Used")[2].partition("\n")[0]),
             spill_bytes=total("bytes spill", text),
             stack_bytes=total("bytes stack frame", text),
-            shared_bytes=total("bytes smem", text),
         )
         for kernel, text in zip(parts[::2], parts[1::2])
     }

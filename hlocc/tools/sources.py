@@ -19,7 +19,7 @@ def read_unparsed(path: str) -> Source | Executable:
         raise InputError(f"{display_name(path)}: {error}") from None
 
 
-def read_source(path: str) -> Module | Executable:
+def read_module_or_program(path: str) -> Module | Executable:
     """A module is verified."""
     source = read_unparsed(path)
     return source if isinstance(source, Executable) else verified_module(source)

@@ -33,7 +33,7 @@ def test_type_shape_and_count_must_be_as_expected():
     one = np.ones(2, np.float32)
     assert differences([one], [np.ones(2)], Tolerance()) == ["result 0: it is f32[2], but f64[2] is expected"]
     assert differences([one], [one[:1]], Tolerance()) == ["result 0: it is f32[2], but f32[1] is expected"]
-    assert differences([one], [one, one], Tolerance()) == ["there are 1 results, but 2 are expected"]
+    assert differences([one], [one, one], Tolerance()) == ["wrong number of results: 1 computed, 2 expected"]
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,3 +1,4 @@
+import gzip
 from pathlib import Path
 
 import ml_dtypes
@@ -9,6 +10,7 @@ from tests.support import ROOT
 
 AXPY, SOFTMAX = ROOT / "samples" / "axpy.hlo", ROOT / "samples" / "softmax.hlo"
 A, X, Y = np.array(3, np.float32), np.arange(4096, dtype=np.float32), np.ones(4096, np.float32)
+DOT = "dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}"
 
 
 def saved(path):
@@ -72,6 +74,11 @@ def test_a_truncated_array_file_is_bad_input(hlocc, arrays, name, length):
     assert name in hlocc("run", AXPY, "-i", name, status=2).stderr
 
 
+def test_a_gzipped_array_file_is_called_so(hlocc, arrays):
+    Path("x.npy.gz").write_bytes(gzip.compress(Path("x.npy").read_bytes()))
+    assert "gzipped" in hlocc("run", AXPY, "-i", "x.npy.gz", status=2).stderr
+
+
 def test_a_pickled_array_is_not_loaded(hlocc):
     np.save("objects", np.array([{}], object))
     assert "objects.npy" in hlocc("run", AXPY, "-i", "objects.npy", status=2).stderr
@@ -96,7 +103,9 @@ def test_types_that_numpy_lacks_go_in_and_out(hlocc, spelling, dtype):
 
 def test_one_npy_file_cannot_hold_two_results(hlocc):
     source = module("x = f32[] parameter(0)", "t = (f32[], f32[]) tuple(x, x)")
-    assert ".npz" in hlocc("run", source, "-o", "out.npy", status=2).stderr
+    assert ".npz" in hlocc("run", source, "-o", "out.npy", "--device", "reference", status=2).stderr
+    refusal = hlocc("run", source, "-o", "out.npy", status=2).stderr
+    assert ".npz" in refusal and "running" not in refusal
     assert not Path("out.npy").exists()
 
 
@@ -116,6 +125,17 @@ def test_a_mismatch_is_located_and_the_results_are_still_saved(hlocc, arrays):
     assert "[7] is 22, not 23" in done.stderr
     assert saved("out.npz")[0][7] == 22
     hlocc("run", AXPY, "-i", "numbered.npz", "--expect", "want.npz", "--atol", 1)
+
+
+@pytest.mark.parametrize(
+    ("operation", "flags", "status"),
+    [("add(x, x)", [], 1), (DOT, ["--no-tf32"], 1), (DOT, [], 0), (DOT, ["--cublas"], 0)],
+)
+def test_only_tensor_cores_widen_the_tolerance(hlocc, operation, flags, status):
+    source = module("x = f32[64,64] parameter(0)", f"gamma = f32[64,64] {operation}")  # The name holds `mma`.
+    hlocc("run", source, "--device", "reference", "-o", "want.npy")
+    np.save("want.npy", np.load("want.npy") * np.float32(1.002))
+    hlocc("run", source, "--expect", "want.npy", *flags, status=status)
 
 
 def test_the_summary_counts_what_is_not_finite(hlocc):
@@ -155,7 +175,13 @@ def test_compile_flags_cannot_change_a_program(hlocc):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--device", "cuda", "--sanitize"], ["--device", "reference", "--profile"], ["--rtol", 1]]
+    "flags",
+    [
+        ["--device", "cuda", "--sanitize"],
+        ["--device", "reference", "--profile"],
+        ["--device", "reference", "--autotune"],
+        ["--rtol", 1],
+    ],
 )
 def test_flags_that_would_do_nothing_are_refused(hlocc, flags):
     hlocc("run", AXPY, *flags, status=2)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from hlocc.api import Program
 from hlocc.compiler import Compilation
+from hlocc.devices import open_device
 from hlocc.ir.attrs import Array
 from hlocc.ir.graph import Instruction, Module
 from hlocc.ir.ops import Op
@@ -16,6 +16,8 @@ from hlocc.passes.inline import INLINE
 from hlocc.passes.manager import Pass, Step, run_passes
 from hlocc.passes.pipeline import pipeline
 from hlocc.reference.values import Value
+from hlocc.runtime.executor import Executor, check_runnable
+from hlocc.runtime.host import Host
 from hlocc.tools.check.cases import Case, Site
 from hlocc.tools.check.findings import Finding
 from hlocc.tools.check.locating import Departure, Test, locate
@@ -36,9 +38,9 @@ class _Optimised(Compilation):
 @dataclass(frozen=True, slots=True)
 class Checker:
     options: Options
-    device: str = "auto"
-    tolerance: Tolerance | None = None  # None follows the module.
-    progress: Callable[[str], None] = lambda activity: None
+    device: str
+    tolerance: Tolerance | None  # None follows the module.
+    progress: Callable[[str], None]
 
     def findings(self, case: Case) -> Iterator[Finding]:
         """The first NaN or infinity, and then the first departure from the reference."""
@@ -132,8 +134,13 @@ class Checker:
 
     def _run(self, compilation: Compilation, case: Case) -> list[Array]:
         outfed: list[Array] = []
-        program = Program(compilation.executable, lambda done, total: self.progress(f"running, {done:,} of {total:,}"))
-        return program.run(case.arrays, self.device, seed=case.seed, infeed=case.infeed, outfeed=outfed.extend) + outfed
+        executable, host = compilation.executable, Host.of(case.seed, case.infeed, outfed.extend, None)
+        check_runnable(executable, host)
+        with Executor(executable, open_device(self.device), self._running) as executor:
+            return executor.run(case.arrays, host) + outfed
+
+    def _running(self, done: int, total: int) -> None:
+        self.progress(f"running, {done:,} of {total:,}")
 
 
 def _first_wrong(case: Case, oracle: Oracle, steps: Sequence[Step]) -> tuple[int, Mismatch]:

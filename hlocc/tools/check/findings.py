@@ -10,7 +10,8 @@ from hlocc.ir.metadata import op_name, source_location
 from hlocc.ir.ops import Kind
 from hlocc.reference.values import Value, flatten
 from hlocc.tools.check.cases import Case, Site
-from hlocc.tools.compare import format_number, summary, type_of, widened
+from hlocc.tools.compare import format_number, format_shape, summary, widened
+from hlocc.tools.reporting import printable
 
 OPERANDS_SHOWN = 8
 
@@ -40,18 +41,13 @@ def format_finding(finding: Finding, module: Module) -> str:
     ]
     headline = f"{node.op} '{node.name}' {finding.event}"
     lines = [node.span.report(headline) if node.span else headline]
-    return "\n".join(lines + [f"  {label:<11}{_printable(text)}" for label, text in rows if text])
+    return "\n".join(lines + [f"  {label:<11}{printable(text)}" for label, text in rows if text])
 
 
 def _operand(user: Instruction, value: Value, at: tuple[int, ...] | None) -> str:
     if not isinstance(value, np.ndarray):
-        return f"({', '.join(map(type_of, flatten(value)))})"
-    whole = f"{type_of(value)} {summary(value)}"
+        return f"({', '.join(map(format_shape, flatten(value)))})"
+    whole = f"{format_shape(value)} {summary(value)}"
     if at and user.op.kind is Kind.ELEMENTWISE and value.shape == user.shape.dims:
         return f"{format_number(widened(value)[at], 9)} there, of {whole}"
     return whole
-
-
-def _printable(text: str) -> str:
-    """Metadata could hold a terminal's control codes."""
-    return "".join(c if c.isprintable() else "?" for c in text)

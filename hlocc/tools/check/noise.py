@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import ml_dtypes
 import numpy as np
 
 from hlocc.ir.attrs import Array, Convolution, Dot, RaggedDot
@@ -14,7 +13,7 @@ from hlocc.reference.evaluator import evaluate_instruction
 from hlocc.reference.numbers import convert, type_of
 from hlocc.reference.values import Value, flatten, unflatten
 from hlocc.tiling.precision import ALGORITHM_TYPES
-from hlocc.tools.compare import widened
+from hlocc.tools.compare import epsilon, is_inexact, widened
 
 MATH_ULPS, SUM_ULPS, NARROW_ULPS = 4, 16, 0.75  # A type narrower than f32 is computed in f32 and rounded once.
 TF32_EPSILON = 2.0**-10
@@ -28,14 +27,6 @@ _PRODUCTS = {Op.DOT, Op.CONVOLUTION, Op.RAGGED_DOT, Op.SCALED_DOT}
 _FOLDS = {Op.REDUCE, Op.REDUCE_WINDOW, Op.SCAN, Op.SCATTER, Op.SELECT_AND_SCATTER, Op.MAP}
 _ALGORITHMS = {Op.FFT, Op.CHOLESKY, Op.TRIANGULAR_SOLVE, Op.CUSTOM_CALL}
 _ALGORITHMS |= {Op.BATCH_NORM_GRAD, Op.BATCH_NORM_INFERENCE, Op.BATCH_NORM_TRAINING}
-
-
-def epsilon(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).eps)
-
-
-def is_inexact(dtype: DType) -> bool:
-    return dtype.is_float or dtype.is_complex
 
 
 class Noise:

@@ -15,8 +15,8 @@ from hlocc.ir.attrs import Array
 from hlocc.options import Options
 from hlocc.reference.numbers import type_of
 from hlocc.tools.check.cases import Case, Endless, step_limit
-from hlocc.tools.check.noise import Noise, epsilon, is_inexact
-from hlocc.tools.compare import Tolerance, difference, first_true, mismatches, widened
+from hlocc.tools.check.noise import Noise
+from hlocc.tools.compare import Tolerance, difference, epsilon, first_true, is_inexact, mismatches, widened
 
 SAMPLES = 8  # The most noisy runs.
 MARGIN = 3  # A result may be off by so many times what any of them was.

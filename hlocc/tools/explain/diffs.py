@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from hlocc.ir.graph import Module
 from hlocc.passes.manager import Step
+from hlocc.tools.reporting import instruction_count
 
 CONTEXT = 2
 LONGEST_LINE = 600  # Constants and the entry's tuple can take megabytes.
@@ -33,8 +34,8 @@ class History:
 
     def note(self, name: str, summary: str, fired: dict[str, int], module: Module, changed: bool = True) -> None:
         before, self._lines = self._lines, _lines(module) if changed else self._lines
-        size = sum(len(computation.instructions) for computation in module.computations)
-        self.changes.append(Change(name, summary, fired, size, diff(before, self._lines) if changed else []))
+        lines = diff(before, self._lines) if changed else []
+        self.changes.append(Change(name, summary, fired, instruction_count(module), lines))
 
 
 def _lines(module: Module) -> list[Line]:

@@ -14,9 +14,10 @@ from hlocc.ir.graph import Computation
 from hlocc.passes.fusion.reasons import Boundary, Reasons
 from hlocc.passes.fusion.strands import Strands
 from hlocc.tools import ptxas
-from hlocc.tools.explain.labels import Labels, printable
+from hlocc.tools.explain.labels import Labels
 from hlocc.tools.explain.launches import Launch, describe_launches
 from hlocc.tools.explain.memory import Memory, describe_memory
+from hlocc.tools.reporting import instruction_count, printable
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,7 @@ class Explanation:
         return {
             "module": printable(module.name),
             "arch": self.compilation.options.target.arch,
-            "instructions": sum(len(computation.instructions) for computation in module.computations),
+            "instructions": instruction_count(module),
             "launches": len(launches),
             "distinct_kernels": self.compilation.kernels.distinct,
             "cost_model_us": round(sum(launch.total_us for launch in launches), 1),

@@ -9,6 +9,7 @@ from hlocc.diagnostics import Source
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.metadata import op_name, source_location
 from hlocc.ir.printer import with_unique_names
+from hlocc.tools.reporting import printable
 
 UNKNOWN = "(compiler)"
 
@@ -41,11 +42,6 @@ class Labels:
 
     def op_name(self, node: Instruction) -> str:
         return printable(op_name(node) or "")
-
-
-def printable(text: str) -> str:
-    """Metadata may hold anything, and a terminal obeys control characters."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
 
 
 def _newlines(source: Source) -> list[int]:

@@ -12,10 +12,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from hlocc.tools.explain.explanation import Explanation
-from hlocc.tools.explain.labels import printable
 from hlocc.tools.explain.launches import Launch
 from hlocc.tools.explain.memory import Memory
 from hlocc.tools.ptxas import Resources
+from hlocc.tools.reporting import printable
 
 T = TypeVar("T")
 
