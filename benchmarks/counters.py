@@ -16,7 +16,6 @@ from pathlib import Path
 
 import numpy as np
 
-import hlocc
 from hlocc.compiler import Compilation
 from hlocc.options import Options
 from hlocc.runtime.executor import Executor
@@ -25,6 +24,7 @@ from hlocc.sim.simulator import Simulator
 from hlocc.tiling.cost import SECTOR_BYTES
 from hlocc.tiling.metrics import estimate_us, flops, traffic_bytes
 from hlocc.tools.ptxas import assemble
+from hlocc.tools.sources import read_module
 
 FULL = Path(__file__).parents[2] / "shared" / "workloads" / "full"
 MULTIPROCESSORS = 4  # With so few, medium arrays get the schedules of full ones.
@@ -33,7 +33,7 @@ MOST_BYTES, MOST_FLOPS, FEWEST_BLOCKS = 1.1, 1.25, 128
 
 
 def compiled(path: Path, options: Options) -> Compilation:
-    return Compilation(hlocc.parse(path.read_text()), options)
+    return Compilation(read_module(str(path)), options)
 
 
 def simulated(folder: Path, name: str) -> tuple[float, int, float]:

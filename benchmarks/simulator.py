@@ -64,8 +64,9 @@ class TimedSimulator(Simulator):
 
 
 def seconds_in_kernels(program: hlocc.Program, sanitize: bool, cores: int) -> float:
-    simulator, inputs, times = TimedSimulator(sanitize, cores), seeded_inputs(program.parameters, 0), []
-    with Executor(parse_program(str(program)), simulator) as executor:
+    executable, simulator, times = parse_program(str(program)), TimedSimulator(sanitize, cores), []
+    inputs = seeded_inputs([parameter.spec for parameter in executable.parameters], 0)
+    with Executor(executable, simulator) as executor:
         for _ in range(REPEATS):
             simulator.seconds = 0.0
             executor.run(inputs, Host())

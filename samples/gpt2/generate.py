@@ -24,10 +24,9 @@ Scorer = Callable[[np.ndarray, np.ndarray], np.ndarray]  # From the window and i
 
 
 def hlocc_scorer(weights: Weights, device: str) -> Scorer:
-    text = MODULE.read_text()
-    program = hlocc.compile(text, tf32=False)  # TF32 could turn a close race between two tokens.
+    program = hlocc.compile(MODULE.read_text(), tf32=False)  # TF32 could turn a close race between two tokens.
     by_parameter = {name.replace(".", "_"): array for name, array in weights.items()}
-    arrays = [by_parameter[parameter.name.partition(".")[0]] for parameter in hlocc.parse(text).entry.parameters[2:]]
+    arrays = [by_parameter[parameter.name.partition(".")[0]] for parameter in program.parameters[2:]]
     return lambda tokens, last: program.run([tokens, last, *arrays], device=device)[0]
 
 

@@ -39,6 +39,7 @@ def test_every_timed_run_is_a_graph_on_a_cold_cache(hlocc, driver):
     timed = ["cuMemsetD8Async", "cuEventRecord", "cuGraphLaunch", "cuEventRecord", "cuCtxSynchronize"]
     assert " ".join(driver.calls).count(" ".join(timed)) >= 4
     figures = json.loads(done.stdout)
+    assert list(figures) == ["gpu", "copy_bytes_per_us", "jax", "files"]
     (file,) = figures["files"]
     (kernel,) = file["kernels"]
     assert figures["copy_bytes_per_us"] == pytest.approx(BYTES_PER_US)
