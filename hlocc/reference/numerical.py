@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hlocc.ir.attrs import Array, BatchNorm, Cholesky, Fft, TriangularSolve
+from hlocc.ir.attrs import Array, BatchNorm, Fft, TriangularSolve
 from hlocc.ir.graph import Instruction
 from hlocc.ir.queries import UNSCALED, is_marked
 from hlocc.reference.movement import along
@@ -19,9 +19,8 @@ def fft(node: Instruction, x: Array) -> Array:
     return np.asarray(transform(widest(x), s=how.fft_length, axes=range(-len(how.fft_length), 0), norm=norm))
 
 
-def cholesky(node: Instruction, a: Array) -> Array:
+def cholesky(a: Array, lower: bool) -> Array:
     """Reads one triangle and zeroes the other. A matrix that is not positive definite gives NaN throughout."""
-    lower = node.attrs_as(Cholesky).lower
     a = widest(a) if lower else widest(a).mT
     factor = np.zeros_like(a)
     for j in range(a.shape[-1]):
@@ -33,8 +32,21 @@ def cholesky(node: Instruction, a: Array) -> Array:
     return factor if lower else factor.mT
 
 
-def triangular_solve(node: Instruction, a: Array, b: Array) -> Array:
-    how = node.attrs_as(TriangularSolve)
+def lu(a: Array) -> tuple[Array, Array]:
+    """Both factors in one matrix, and the row that each step swapped in, counted from 1 as in LAPACK."""
+    factors = widest(a).copy()
+    swaps = np.zeros((*a.shape[:-2], min(a.shape[-2:])), np.int64)
+    for at in np.ndindex(a.shape[:-2]):
+        matrix = factors[at]
+        for j in range(swaps.shape[-1]):
+            pivot = j + np.argmax(abs(matrix[j:, j].real) + abs(matrix[j:, j].imag))
+            matrix[[j, pivot]], swaps[at][j] = matrix[[pivot, j]], pivot + 1
+            matrix[j + 1 :, j] /= matrix[j, j] or 1  # A singular matrix has factors too.
+            matrix[j + 1 :, j + 1 :] -= np.outer(matrix[j + 1 :, j], matrix[j, j + 1 :])
+    return factors, swaps
+
+
+def triangular_solve(a: Array, b: Array, how: TriangularSolve) -> Array:
     a, b, lower = widest(a), widest(b), how.lower
     if how.transpose_a == "ADJOINT":
         a = a.conj()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hlocc.ir.attrs import Array, Literal, TopK, TupleIndex
+from hlocc.ir.attrs import Array, Cholesky, Literal, TopK, TriangularSolve, TupleIndex
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Op
 from hlocc.reference import contractions, movement, numerical, random, reductions
@@ -22,7 +22,7 @@ ARRAY_RULES: dict[Op, Callable[..., Array | Sequence[Array]]] = {
     Op.BATCH_NORM_TRAINING: numerical.batch_norm_training,
     Op.BITCAST: movement.bitcast,
     Op.BROADCAST: movement.broadcast,
-    Op.CHOLESKY: numerical.cholesky,
+    Op.CHOLESKY: lambda node, a: numerical.cholesky(a, node.attrs_as(Cholesky).lower),
     Op.CONCATENATE: movement.concatenate,
     Op.CONSTANT: lambda node: node.attrs_as(Literal).arrays,
     Op.CONVOLUTION: contractions.convolution,
@@ -52,7 +52,7 @@ ARRAY_RULES: dict[Op, Callable[..., Array | Sequence[Array]]] = {
     Op.SORT: reductions.sort,
     Op.TOPK: lambda node, x: reductions.top_k(x, node.attrs_as(TopK)),
     Op.TRANSPOSE: movement.transpose,
-    Op.TRIANGULAR_SOLVE: numerical.triangular_solve,
+    Op.TRIANGULAR_SOLVE: lambda node, a, b: numerical.triangular_solve(a, b, node.attrs_as(TriangularSolve)),
 }
 
 # A rule takes the instruction and its operands' values.
