@@ -1,7 +1,8 @@
-"""Runs an executable on any device. It cannot tell the GPU from the simulator."""
+"""Runs an executable on any device. Thunks run alike on the GPU and in the simulator."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any, assert_never
 
 import numpy as np
@@ -10,11 +11,12 @@ from hlocc.diagnostics import InputError
 from hlocc.ir.attrs import Array
 from hlocc.program import thunks
 from hlocc.program.executable import Executable
+from hlocc.program.file import format_program
 from hlocc.program.obstacles import elided_constant, unhandled_call
 from hlocc.program.signature import check_count, checked_array, checked_arrays
 from hlocc.program.thunks import BufferSlice, DeviceArray, Thunk
 from hlocc.runtime.collectives.peers import Peers, check_rank_count, needs_job
-from hlocc.runtime.device import Access, Argument, Device, KernelCall, Pointer, TensorMap
+from hlocc.runtime.device import Access, Argument, Device, KernelCall, Pointer, TensorMap, as_gpu
 from hlocc.runtime.fft import prepare_ffts
 from hlocc.runtime.gemm import prepare_gemms
 from hlocc.runtime.host import Host
@@ -52,7 +54,7 @@ class Executor:
             cleanup.callback(device.close)
             self.memory = Memory(executable, device)
             self._layout = self.memory.layout
-            self._module = device.load(executable.ptx)
+            self._module = device.load(executable.ptx if as_gpu(device) else _numbered_as_in_file(executable))
             ffts = [thunk for thunk in thunks.walk(executable.thunks) if isinstance(thunk, thunks.Fft)]
             self._ffts = prepare_ffts(device, ffts, cleanup)
             gemms = [thunk for thunk in thunks.walk(executable.thunks) if isinstance(thunk, thunks.Gemm)]
@@ -212,6 +214,14 @@ class Executor:
             return self.device.download(self._address(place.buffer), place.buffer.size).view(dtype).reshape(dims)
 
         return [download(place) for place in places]
+
+
+def _numbered_as_in_file(executable: Executable) -> str:
+    """The PTX, on the lines that it has in the program file, for the simulator's findings to name.
+
+    This encodes every constant, which a GPU is spared: its faults name no line.
+    """
+    return "\n" * format_program(replace(executable, ptx="")).count("\n") + executable.ptx
 
 
 def _tensor_map(view: thunks.TensorView, buffer: Pointer) -> TensorMap:

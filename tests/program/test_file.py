@@ -101,3 +101,12 @@ def test_the_listing_indents_what_is_inside_a_thunk():
         "  branch 1",
         "x: f32[4] @2[0:16]",
     ]
+
+
+@pytest.mark.parametrize(("instruction", "place"), [("frobnicate;", ":{}:1: error"), ("trap;", "PTX line {}:")])
+def test_a_message_about_the_ptx_gives_the_line_of_the_file(instruction, place):
+    launch = thunks.Launch("k", "k", (1, 1, 1), (1, 1, 1), (), ())
+    ptx = f"{EMPTY_PTX}.entry k() {{\n{instruction}\n}}\n"
+    text = format_program(replace(EXECUTABLE, parameters=(), thunks=(launch,), replica_count=1, ptx=ptx))
+    with pytest.raises(hlocc.Error, match=place.format(text.splitlines().index(instruction) + 1)):
+        hlocc.load(text).run([], "sim")
