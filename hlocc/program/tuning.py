@@ -6,10 +6,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from hlocc.diagnostics import InputError
+from hlocc.machine import MIB
 from hlocc.program.codec import Malformed, decode
 
 FORMAT_VERSION = 1
 FORMAT_KEY = "hlocc_tuning_format"
+MAX_BYTES = 16 * MIB  # Some 60,000 entries.
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -30,7 +32,11 @@ class _Record:
 
 def read_record(path: str | Path) -> tuple[Entry, ...]:
     try:
-        data = json.loads(Path(path).read_bytes())
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"the tuning record {path} is past the size limit of {MAX_BYTES // MIB} MiB")
+        data = json.loads(content)
     except OSError as error:
         raise InputError(f"cannot read the tuning record {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -52,9 +58,8 @@ def read_record(path: str | Path) -> tuple[Entry, ...]:
 def format_record(entries: Iterable[Entry]) -> str:
     """Of entries for the same fusion and GPU, the last stays."""
     latest = {(entry.arch, entry.gpu, entry.fusion): entry for entry in entries}
-    return (
-        json.dumps({FORMAT_KEY: FORMAT_VERSION, "entries": list(map(asdict, sorted(latest.values())))}, indent=1) + "\n"
-    )
+    record = {FORMAT_KEY: FORMAT_VERSION, "entries": list(map(asdict, sorted(latest.values())))}
+    return json.dumps(record, indent=1) + "\n"
 
 
 def choices(entries: Iterable[Entry], arch: str, gpu: str | None) -> tuple[tuple[str, str], ...]:

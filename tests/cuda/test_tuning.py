@@ -143,11 +143,12 @@ def test_the_key_follows_structure_and_precision_but_not_names_or_constants():
         (FORMAT_1.read_bytes()[:99], "is damaged: .*line"),
         (b"\xff\x00\xfe", "is damaged"),
         (b"[" * 100_000, "is damaged"),
+        (FORMAT_1.read_bytes().ljust((16 << 20) + 1), "is past the size limit of 16 MiB"),
         (b"[]", "is not a tuning record"),
         (b'{"hlocc_tuning_format": 2}', "has format 2.*upgrade hlocc"),
         (b'{"hlocc_tuning_format": 1, "entries": [{"arch": "sm_80"}]}', "is damaged: Entry lacks its field 'gpu'"),
     ],
-    ids=["truncated", "binary", "deep", "other", "newer", "incomplete"],
+    ids=["truncated", "binary", "deep", "huge", "other", "newer", "incomplete"],
 )
 def test_a_record_that_cannot_be_read_is_refused_and_left_alone(hlocc, data, message):
     Path("t.json").write_bytes(data)
