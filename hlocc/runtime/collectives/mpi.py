@@ -30,10 +30,12 @@ class MpiEngine:
             self._communicators[clique] = job.world.Split(*place)
 
     def start(self, clique: Clique, calls: Sequence[Call]) -> int:
+        communicator = self._communicators[clique]
         for call in calls:
             if call.function != "send":
-                self._device.fill(call.destination, POISON, call.count * call.dtype.bytes)
-        self._started.append((self._communicators[clique], calls))
+                shares = communicator.size if call.function == "all_gather" else 1
+                self._device.fill(call.destination, POISON, shares * call.count * call.dtype.bytes)
+        self._started.append((communicator, calls))
         return self._ended + len(self._started)
 
     def wait(self, ticket: int) -> None:

@@ -151,9 +151,9 @@ def _calls(thunk: Collective, operands: list[Piece], results: list[Piece], ranks
         shares = zip(_shares(operands, ranks), _shares(results, ranks))
         return [call for peer, (sent, got) in enumerate(shares) for call in _messages([sent], peer, [got], peer)]
     calls, function = [], FUNCTIONS[thunk.opcode]
-    for array, (source, size), (destination, result_size) in zip(thunk.operands, operands, results):
+    dtypes = [array.spec.dtype for array in thunk.operands if array.buffer.size]  # An empty array has no piece.
+    for dtype, (source, size), (destination, result_size) in zip(dtypes, operands, results):
         if thunk.reducer:
-            dtype = array.spec.dtype
             calls.append(Call(function, source, destination, result_size // dtype.bytes, dtype, thunk.reducer))
         else:
             calls.append(Call(function, source, destination, size))
