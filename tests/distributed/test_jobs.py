@@ -122,10 +122,14 @@ def test_if_one_rank_cannot_write_none_leaves_a_file(folder):
     assert outputs(folder) == [] and not (folder / "full0.npz").exists()
 
 
-def descendants(pid):
-    tasks = Path(f"/proc/{pid}/task").iterdir()
-    children = [int(child) for task in tasks for child in (task / "children").read_text().split()]
-    return children + [lower for child in children for lower in descendants(child)]
+def children(pid):
+    """Those that its main thread started. Other threads come and go."""
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+def ranks_of(job):
+    """The command starts the launcher, which starts a proxy, which starts the ranks."""
+    return [rank for launcher in children(job.pid) for proxy in children(launcher) for rank in children(proxy)]
 
 
 def is_running(pid):
@@ -142,15 +146,15 @@ def test_killing_one_rank_ends_the_rest(folder):
     words = [sys.executable, "-m", "hlocc", "run", "m.hlo", "--ranks", "3", "--sanitize", "-o", "out{rank}.npz"]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as job:
         try:
-            messages = job.stderr.readline() + job.stderr.readline()
-            assert "running 3 ranks" in messages
-            ranks = [pid for pid in descendants(job.pid) if not descendants(pid)]
+            assert any("running 3 ranks" in line for line in job.stderr)
+            ranks = ranks_of(job)
             assert len(ranks) == 3
             os.kill(ranks[1], signal.SIGKILL)
             status = job.wait(30)
         finally:
             job.terminate()
-        assert (status, "a rank died" in job.stderr.read()) == (3, True)
+        messages = job.stderr.read()
+        assert (status, "a rank died" in messages) == (3, True), messages
     deadline = time.monotonic() + 10
     while any(map(is_running, ranks)) and time.monotonic() < deadline:
         time.sleep(0.05)
