@@ -12,15 +12,6 @@ from hlocc.sim.worker import Worker
 from hlocc.target import MAX_BLOCK_THREADS, WARP_SIZE
 
 MOST_WARPS_LISTED = 8
-SIMPLE_FINDINGS = {
-    Status.ACCUMULATOR_IN_FLIGHT: ("accumulator_in_flight", "uses a register that a wgmma in flight accumulates into"),
-    Status.NO_WGMMA_FENCE: (
-        "missing_wgmma_fence",
-        "issues a wgmma with no wgmma.fence since its accumulators were used",
-    ),
-    Status.BAD_MEMBER_MASK: ("bad_member_mask", "is not in its own member mask"),
-    Status.BAD_COPY_SIZE: ("bad_copy", "gives a source size that is larger than the copy"),
-}
 
 
 def bits_of(mask: int) -> list[int]:
@@ -57,10 +48,16 @@ def explain(worker: Worker, status: Status) -> Error:
                 "warps must arrive once each, with the same count, a multiple of 32"
             )
             return finding(worker, "bad_barrier", current_thread(worker), what)
-        case Status.BAD_MEMBER_MASK | Status.BAD_COPY_SIZE:
-            return finding(worker, SIMPLE_FINDINGS[status][0], thread, SIMPLE_FINDINGS[status][1])
-        case Status.ACCUMULATOR_IN_FLIGHT | Status.NO_WGMMA_FENCE:
-            return finding(worker, SIMPLE_FINDINGS[status][0], current_thread(worker), SIMPLE_FINDINGS[status][1])
+        case Status.BAD_MEMBER_MASK:
+            return finding(worker, "bad_member_mask", thread, "is not in its own member mask")
+        case Status.BAD_COPY_SIZE:
+            return finding(worker, "bad_copy", thread, "gives a source size that is larger than the copy")
+        case Status.ACCUMULATOR_IN_FLIGHT:
+            what = "uses a register that a wgmma in flight accumulates into"
+            return finding(worker, "accumulator_in_flight", current_thread(worker), what)
+        case Status.NO_WGMMA_FENCE:
+            what = "issues a wgmma with no wgmma.fence since its accumulators were used"
+            return finding(worker, "missing_wgmma_fence", current_thread(worker), what)
         case _:
             return bad_access(worker, status, thread, address, width, Touch(int(block["fault_touch"])))
 
@@ -82,10 +79,8 @@ def bad_access(worker: Worker, status: Status, thread: int, address: int, width:
         case Status.UNWRITTEN:
             kind, what = f"uninitialised_{space}_read", f"{access}, which nothing has written"
         case Status.STALE:
-            kind, what = (
-                "stale_read",
-                f"{access} through the non-coherent cache, after {_who(worker, earlier)} wrote them",
-            )
+            kind = "stale_read"
+            what = f"{access} through the non-coherent cache, after {_who(worker, earlier)} wrote them"
         case Status.NO_PROXY_FENCE:
             kind = "missing_proxy_fence"
             what = (
@@ -99,10 +94,8 @@ def bad_access(worker: Worker, status: Status, thread: int, address: int, width:
                 f"ends an asynchronous read of {_place(address, window)}, which {_who(worker, earlier)} has overwritten"
             )
         case _:
-            kind, what = (
-                f"{space}_race",
-                f"{access}, and nothing orders that after the access by {_who(worker, earlier)}",
-            )
+            kind = f"{space}_race"
+            what = f"{access}, and nothing orders that after the access by {_who(worker, earlier)}"
     return finding(worker, kind, thread, what)
 
 

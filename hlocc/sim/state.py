@@ -13,13 +13,13 @@ LANE_IDS = constants(U32, range(WARP_SIZE))
 POISON = 0xFF  # Repeated, it is NaN in every float type.
 BARRIERS = 16
 REQUEST_VALUES = 8
+CACHED_SECTORS = 8192  # 256 KiB, as the L1 of an H100's multiprocessor.
 
 # A vector clock has an entry for each warp, then for the copies that complete on each mbarrier. Its last entries say
 # up to when each warp's writes have passed a proxy fence.
 MAX_WARPS = 32
 MBARRIER_CLOCKS = 96
 PROXY_CLOCKS = MAX_WARPS + MBARRIER_CLOCKS
-CACHED_SECTORS = 8192  # 256 KiB, as the L1 of an H100's multiprocessor.
 CLOCK_ENTRIES = PROXY_CLOCKS + MAX_WARPS
 
 # A register holds all lanes of a warp: 32 words, 32 double words, or for a predicate one bit each.
