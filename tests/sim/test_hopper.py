@@ -7,7 +7,8 @@ import pytest
 
 from hlocc.diagnostics import DeviceError, LaunchError, SanitizerError
 from hlocc.runtime.device import Access, KernelCall, Pointer, TensorMap
-from hlocc.sim.simulator import Simulator, encode_tensor_map
+from hlocc.sim.simulator import Simulator
+from hlocc.sim.tensor_map import encode_tensor_map
 from tests.sim.kernels import HEADER, fetch, place
 
 WAIT_FOR_LOAD = "wait: mbarrier.try_wait.parity.shared.b64 %done, [%s+4096], 0; @!%done bra wait;"
@@ -98,6 +99,18 @@ def test_broken_protocol(kind, old, new):
     with pytest.raises(SanitizerError) as caught:
         multiply(KERNEL.replace(old, new))
     assert caught.value.kind == kind
+
+
+def test_what_cp_async_wrote_needs_a_proxy_fence_after_its_wait():
+    def with_copy(ending):
+        copy = "mov.u64 %map, zeros; @%first cp.async.cg.shared.global [%s+2032], [%map], 16;"
+        text = KERNEL.replace(".entry", ".global .align 16 .b8 zeros[16];\n.entry")
+        return text.replace(WAIT_FOR_LOAD, f"{WAIT_FOR_LOAD} {copy} {ending} bar.sync 2;")
+
+    np.testing.assert_array_equal(multiply(with_copy("cp.async.wait_all; fence.proxy.async;"))[:63], PRODUCT[:63])
+    for ending in ("cp.async.wait_all;", "fence.proxy.async; cp.async.wait_all;"):
+        with pytest.raises(SanitizerError, match="missing_proxy_fence"):
+            multiply(with_copy(ending))
 
 
 def test_the_proxy_fence_may_follow_the_barrier():
