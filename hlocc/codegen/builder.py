@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from hlocc.options import Options
 
 Number = bool | int | float | complex | np.generic | Array  # An array of rank 0.
 
+NEWLINE = r"\0A\09"  # Between lines of inline PTX.
 NATIVE_TYPES = {
     DType.BF16: "bfloat",
     DType.F16: "half",
@@ -189,6 +190,10 @@ class Builder:
         return Value(self, self.define(expression), dtype)
 
     def constant(self, number: Number, dtype: DType) -> Value:
+        if type(number) is int and dtype.is_integer:
+            return Value(self, str(number % (1 << dtype.bits)), dtype)
+        if type(number) is float:  # By its digits, since -0.0 equals 0.0.
+            return Value(self, _float_text(number.hex(), dtype), dtype)
         return Value(self, _constant_text(number, dtype), dtype)
 
     def call(self, intrinsic: str, dtype: DType, *arguments: Value | str) -> Value:
@@ -217,6 +222,12 @@ class Builder:
         if len(types) == 1:
             return [Value(self, name, results[0])]
         return [self.emit(f"extractvalue {returned} {name}, {i}", dtype) for i, dtype in enumerate(results)]
+
+    def named_registers(self, count: int, dtype: DType) -> list[str]:
+        """Registers that only `ordered` inline PTX uses. LLVM does not see them, and so takes no time over them."""
+        name = self.fresh("named")
+        self._slots.append(f'  call void asm sideeffect ".reg .{dtype} {name}_<{count}>;", ""() convergent')
+        return [f"{name}_{i}" for i in range(count)]
 
     def variable(self, initial: Value) -> Variable:
         slot = self.fresh()
@@ -260,12 +271,19 @@ class Builder:
         """Run the body for 0, 1, ... up to `count`."""
         if isinstance(count, int):
             count = self.constant(count, DType.S32 if count < 2**31 else DType.S64)
-        counter, going = self.variable(count.like(0)), self.variable(count > 0)
-        with self.repeat_while(going):
-            step = counter.value
-            yield step
-            counter.value = following = step + 1
-            going.value = following < count
+        counter, head, after = self.variable(count.like(0)), self.fresh("b"), self.fresh("b")
+        self._lines += [f"  br {count > 0}, label %{head}, label %{after}", f"{head}:"]
+        self.scopes.append({})
+        step = counter.value
+        yield step
+        self.scopes.pop()
+        counter.value = following = step + 1
+        self._lines += [f"  br {following < count}, label %{head}, label %{after}", f"{after}:"]
+
+
+@lru_cache(1024)
+def _float_text(digits: str, dtype: DType) -> str:
+    return _constant_text(float.fromhex(digits), dtype)
 
 
 def _constant_text(number: Number, dtype: DType) -> str:

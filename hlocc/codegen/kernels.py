@@ -6,22 +6,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from hlocc.codegen.builder import Builder, Value
-from hlocc.codegen.kernel import Kernel
+from hlocc.codegen.builder import Builder
 from hlocc.codegen.llvm import KernelSource, llvm_text, to_ptx
-from hlocc.codegen.memory import GlobalBuffer
-from hlocc.codegen.steps import emit_steps
+from hlocc.codegen.parts import emit_parts
 from hlocc.diagnostics import CompileError
 from hlocc.frozen import frozen
-from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.options import Options
 from hlocc.program.thunks import Dim3, TensorView
 from hlocc.tiling.boxes import View
-from hlocc.tiling.overwrite import can_share_buffer
 from hlocc.tiling.plan import Plan, plan_alike
 from hlocc.tiling.region import Region
-from hlocc.tiling.schedule import Refusal, Schedule, writes_of
+from hlocc.tiling.schedule import Refusal
 
 FRAMES_PER_NODE = 200  # `Kernel.read` recurses, as deep as a fusion is long. The fusion pass bounds that.
 
@@ -64,8 +60,10 @@ def generate(fusions: Sequence[Instruction], options: Options) -> Kernels:
         if plan not in known:
             region, schedule = plan.region, plan.schedule
             parameters = len(region.inputs) + len(region.outputs)
+            builder = Builder(options)
             with _more_frames(FRAMES_PER_NODE * len(region.nodes)):
-                body, views = _body(region, schedule, options)
+                views = tuple(_tensor_view(region, view) for view in emit_parts(builder, region, schedule))
+            body = builder.body()
             min_blocks = 1 if "setmaxnreg" in body else None  # Warps can trade registers only if ptxas gives them all.
             source = KernelSource("", parameters, schedule.threads, body, min_blocks, len(views))
             name = names.setdefault(source, f"k{len(names)}_{re.sub('[^A-Za-z0-9]+', '_', fusion.name)[:48]}")
@@ -84,30 +82,6 @@ def _more_frames(count: int) -> Iterator[None]:
         yield
     finally:
         sys.setrecursionlimit(limit)
-
-
-def _body(region: Region, schedule: Schedule, options: Options) -> tuple[str, tuple[TensorView, ...]]:
-    builder = Builder(options)
-    pointers = (Value(builder, f"%p{i}", DType.S64) for i in range(len(region.inputs) + len(region.outputs)))
-
-    def space(node: Instruction) -> str:
-        is_written = any(can_share_buffer(region, schedule, output, node) for output in range(len(region.outputs)))
-        return "global" if is_written else "global.nc"
-
-    inputs = {node: GlobalBuffer(next(pointers), node.shape.dtype, space(node)) for node in region.inputs}
-    outputs = [GlobalBuffer(next(pointers), node.shape.dtype) for node in region.outputs]
-    block, first = builder.call("llvm.nvvm.read.ptx.sreg.ctaid.x", DType.S32), 0
-    views: dict[View, int] = {}
-    for part in schedule.parts:
-        own = block - first
-        is_ours = own.bitcast(DType.U32) < part.grid if len(schedule.parts) > 1 else builder.constant(True, DType.PRED)
-        if part.kind == "loop" and all(write.value.node.shape.size == 1 for write in writes_of(part)):
-            # A load of a lone element has no index to guard it, and would race with the store that updates it.
-            is_ours &= builder.call("llvm.nvvm.read.ptx.sreg.tid.x", DType.S32) < 1
-        with builder.when(is_ours):
-            emit_steps(Kernel(builder, region, part, own, inputs, outputs, views), part.steps)
-        first += part.grid
-    return builder.body(), tuple(_tensor_view(region, view) for view in views)
 
 
 def _tensor_view(region: Region, view: View) -> TensorView:

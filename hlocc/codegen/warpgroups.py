@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from hlocc.codegen.builder import Builder, Value
+from hlocc.codegen.builder import NEWLINE, Builder, Value
 from hlocc.codegen.indices import Condition
 from hlocc.codegen.memory import barrier, predicated
 from hlocc.codegen.wgmma import proxy_fence
@@ -94,7 +94,7 @@ def _wait(mbarrier: Value, parity: Value) -> None:
     """Until the phase of this parity is over. A new mbarrier counts as past an odd one."""
     attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
     lines = ["{", ".reg .pred done;", "again:", attempt, "@!done bra again;", "}"]
-    mbarrier.builder.asm("\\0A\\09".join(lines), [], mbarrier, parity, ordered=True)
+    mbarrier.builder.asm(NEWLINE.join(lines), [], mbarrier, parity, ordered=True)
 
 
 class Ring:

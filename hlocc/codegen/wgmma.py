@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hlocc.codegen.builder import Builder, Value
+from hlocc.codegen.builder import NEWLINE, Builder, Value
 from hlocc.codegen.words import operand_list
 from hlocc.frozen import frozen
 from hlocc.index.expr import ZERO
@@ -19,6 +19,7 @@ TYPES = {
 }
 SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # By the bytes in a panel's row.
 ADDRESS_MASK = 0x3FFFF
+MOVED_TOGETHER = 8  # LLVM spells out the type of all the results each time that it takes one.
 FRAGMENT_WORDS = 4  # What a thread holds of a left operand in registers, for each instruction.
 
 
@@ -57,21 +58,25 @@ class MatrixAccumulator:
 
     def __init__(self, builder: Builder, columns: int, dtype: DType = DType.F32) -> None:
         self.builder, self.columns, self.dtype = builder, columns, dtype
-        self._totals = [builder.variable(builder.constant(0, dtype)) for _ in range(columns // 2)]
+        self._totals = builder.named_registers(columns // 2, dtype)
+        self._issue([f"mov.b32 {total}, 0;" for total in self._totals])
 
     @property
     def values(self) -> list[Value]:
         """Not to be read or set between `multiply` and the `wait` that ends it."""
-        return [total.value for total in self._totals]
+        values = []
+        for start in range(0, len(self._totals), MOVED_TOGETHER):
+            moves = [f"mov.b32 ${i}, {total};" for i, total in enumerate(self._totals[start : start + MOVED_TOGETHER])]
+            values += self.builder.asm(NEWLINE.join(moves), [self.dtype] * len(moves), ordered=True)
+        return values
 
     @values.setter
     def values(self, values: Sequence[Value]) -> None:
-        for total, value in zip(self._totals, values, strict=True):
-            total.value = value
+        self._issue([f"mov.b32 {total}, ${i};" for i, total in enumerate(self._totals)], *values)
 
     def multiply(self, left: SharedMatrix | Sequence[Value], right: SharedMatrix, *, add: bool = True) -> None:
         """Start one group of instructions over the tiles' whole depth. The left may be 32-bit words in registers."""
-        dtype, count = right.layout.dtype, len(self._totals)
+        dtype, totals = right.layout.dtype, "{" + ", ".join(self._totals) + "}"
         opcode = f"wgmma.mma_async.sync.aligned.m64n{self.columns}k{FRAGMENT_BYTES // dtype.bytes}.{TYPES[dtype]}"
         shared = [left, right] if isinstance(left, SharedMatrix) else [right]
         flags = ["1", "1"] * dtype.is_float  # Neither operand is negated.
@@ -80,21 +85,19 @@ class MatrixAccumulator:
         rights = right.descriptors()
         assert len(lefts) == each * len(rights)
 
-        # As one piece of text, so that LLVM can put no use of these registers between the fence and the commit.
+        # As one piece of text, so that LLVM can put nothing between the fence and the commit.
         lines = ["wgmma.fence.sync.aligned;"]
         for i in range(len(rights)):
-            a, b = operand_list(2 * count + i * each, each), f"${2 * count + len(lefts) + i}"
-            lines.append(f"{opcode} {', '.join([operand_list(0, count), a, b, str(int(add or i > 0)), *flags])};")
-        self._through("\\0A\\09".join([*lines, "wgmma.commit_group.sync.aligned;"]), *lefts, *rights)
+            a, b = operand_list(i * each, each), f"${len(lefts) + i}"
+            lines.append(f"{opcode} {', '.join([totals, a, b, str(int(add or i > 0)), *flags])};")
+        self._issue([*lines, "wgmma.commit_group.sync.aligned;"], *lefts, *rights)
 
     def wait(self, pending: int = 0) -> None:
         """Wait for all but the warp's latest `pending` groups, whichever accumulators they belong to."""
-        self._through(f"wgmma.wait_group.sync.aligned {pending};")
+        self._issue([f"wgmma.wait_group.sync.aligned {pending};"])
 
-    def _through(self, text: str, *arguments: Value) -> None:
-        """The values pass through the instruction, which keeps their other uses on the right side of it."""
-        count = len(self._totals)
-        self.values = self.builder.asm(text, [self.dtype] * count, *self.values, *arguments, tied=count, ordered=True)
+    def _issue(self, lines: Sequence[str], *arguments: Value) -> None:
+        self.builder.asm(NEWLINE.join(lines), [], *arguments, ordered=True)
 
 
 def proxy_fence(builder: Builder) -> None:

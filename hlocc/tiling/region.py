@@ -62,6 +62,11 @@ class Region:
             self._behind[roots] = post_order(roots, lambda node: node.operands if node in inside else ())
         return self._behind[roots]
 
+    def cone(self, outputs: tuple[Instruction, ...]) -> "Region":
+        """The part of the region that these need."""
+        behind = self.behind(outputs)
+        return Region(tuple(x for x in behind if x in self), tuple(x for x in behind if x not in self), outputs)
+
     def input_behind(self, node: Instruction) -> Instruction | None:
         """The input that the node is, or is a reshape of."""
         while node in self and node.op is Op.RESHAPE:

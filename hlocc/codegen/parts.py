@@ -1,0 +1,100 @@
+"""A kernel's body: its parts side by side in the grid. Parts that differ only in their buffers share their code."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from hlocc.codegen.builder import Builder, Value
+from hlocc.codegen.kernel import Kernel
+from hlocc.codegen.memory import GlobalBuffer
+from hlocc.codegen.steps import emit_steps
+from hlocc.frozen import frozen
+from hlocc.ir.dtypes import DType
+from hlocc.ir.graph import Instruction
+from hlocc.tiling.boxes import View
+from hlocc.tiling.overwrite import can_share_buffer
+from hlocc.tiling.region import Region
+from hlocc.tiling.schedule import Barrier, Fetch, Part, Schedule, Stash, Sweep, Write, flattened, writes_of
+from hlocc.tiling.trace import written
+
+Port = Instruction | int  # An input, or the number of an output.
+
+PLAIN_STEPS = (Write, Sweep, Stash, Fetch, Barrier)
+MOST_SHARED_PORTS = 16  # Shared code holds its pointers in registers.
+
+
+@frozen
+class _Placed:
+    part: Part
+    ports: tuple[Port, ...] = ()  # In the order in which its code meets them.
+
+
+def emit_parts(builder: Builder, region: Region, schedule: Schedule) -> list[View]:
+    """Returns what the kernel's tensor maps must describe."""
+    buffers = _buffers(builder, region, schedule)
+    block, first = builder.call("llvm.nvvm.read.ptx.sreg.ctaid.x", DType.S32), 0
+    views: dict[View, int] = {}
+    for twins in _twins(region, schedule.parts, buffers):
+        part, own = twins[0].part, block - first
+        is_ours = builder.constant(True, DType.PRED)
+        if len(twins) < len(schedule.parts):
+            is_ours = own.bitcast(DType.U32) < len(twins) * part.grid
+        if part.kind == "loop" and all(write.value.node.shape.size == 1 for write in writes_of(part)):
+            # A load of a lone element has no index to guard it, and would race with the store that updates it.
+            is_ours &= builder.call("llvm.nvvm.read.ptx.sreg.tid.x", DType.S32) < 1
+        with builder.when(is_ours):
+            chosen = buffers
+            if len(twins) > 1:
+                chosen, own = buffers | _choose_buffers(own, twins, buffers), own.in_ring(part.grid)
+            inputs = {node: chosen[node] for node in region.inputs}
+            outputs = [chosen[output] for output in range(len(region.outputs))]
+            emit_steps(Kernel(builder, region, part, own, inputs, outputs, views), part.steps)
+        first += len(twins) * part.grid
+    return list(views)
+
+
+def _buffers(builder: Builder, region: Region, schedule: Schedule) -> dict[Port, GlobalBuffer]:
+    pointers = (Value(builder, f"%p{i}", DType.S64) for i in range(len(region.inputs) + len(region.outputs)))
+    buffers: dict[Port, GlobalBuffer] = {}
+    for node in region.inputs:
+        is_written = any(can_share_buffer(region, schedule, output, node) for output in range(len(region.outputs)))
+        buffers[node] = GlobalBuffer(next(pointers), node.shape.dtype, "global" if is_written else "global.nc")
+    return buffers | {i: GlobalBuffer(next(pointers), node.shape.dtype) for i, node in enumerate(region.outputs)}
+
+
+def _twins(region: Region, parts: Sequence[Part], buffers: Mapping[Port, GlobalBuffer]) -> list[list[_Placed]]:
+    """The parts in groups that compute the same from their ports, at the same indices."""
+    twins: dict[Hashable, list[_Placed]] = defaultdict(list)
+    for number, part in enumerate(parts):
+        steps, writes = list(flattened(part.steps)), writes_of(part)
+        own = region.cone(tuple(access.node for access in written(writes)))
+        ports: tuple[Port, ...] = (*own.inputs, *dict.fromkeys(write.output for write in writes))
+        if len(ports) > MOST_SHARED_PORTS or not all(isinstance(step, PLAIN_STEPS) for step in steps):
+            twins[number].append(_Placed(part))
+            continue
+        places = tuple(
+            (ports.index(write.output), write.offset, write.value.at, write.value.guards) for write in writes
+        )
+        axes = tuple(step.axis for step in steps if isinstance(step, Sweep))
+        spaces = tuple(buffers[port].space for port in ports)
+        twins[part.kind, part.blocks, own.key, places, axes, spaces].append(_Placed(part, ports))
+    return list(twins.values())
+
+
+def _choose_buffers(
+    block: Value, twins: Sequence[_Placed], buffers: Mapping[Port, GlobalBuffer]
+) -> dict[Port, GlobalBuffer]:
+    """The first twin's ports, pointing at the buffers of the twin that the block belongs to."""
+    builder, grid = block.builder, twins[0].part.grid
+    varying = [ports for ports in zip(*(twin.ports for twin in twins)) if len(set(ports)) > 1]
+    pointers = [builder.variable(buffers[ports[0]].pointer) for ports in varying]
+
+    def search(low: int, high: int) -> None:
+        if (middle := (low + high) // 2) > low:
+            builder.either(block < middle * grid, lambda: search(low, middle), lambda: search(middle, high))
+        else:
+            for pointer, ports in zip(pointers, varying):
+                pointer.value = buffers[ports[low]].pointer
+
+    search(0, len(twins))
+    return {ports[0]: replace(buffers[ports[0]], pointer=pointer.value) for pointer, ports in zip(pointers, varying)}
