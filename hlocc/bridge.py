@@ -29,6 +29,8 @@ def jit(function: Callable[..., Any], *, device: str = "auto", **options: Any) -
     The keywords are those of `hlocc.compile`.
     """
     jax = import_jax("hlocc.jit")
+    if not callable(function):
+        raise InputError(f"hlocc.jit needs a function, not an object of type {type(function).__name__}")
     jitted = jax.jit(function, keep_unused=True)
     loaded: dict[Hashable, _Loaded] = {}
     lock = threading.Lock()  # A program's memory serves one run at a time.
@@ -38,7 +40,10 @@ def jit(function: Callable[..., Any], *, device: str = "auto", **options: Any) -
         leaves, structure = jax.tree.flatten((args, kwargs))
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             raise InputError("JAX cannot trace through hlocc.jit; put it outermost: hlocc.jit(jax.grad(f))")
-        key = structure, tuple(map(jax.typeof, leaves))
+        try:
+            key = structure, tuple(map(jax.typeof, leaves))
+        except TypeError as error:
+            raise InputError(f"{error}; give what is no array through functools.partial") from None
         with lock:
             if key not in loaded:
                 loaded[key] = _Loaded(jax, _lowered(jitted.trace(*args, **kwargs)), device, options)

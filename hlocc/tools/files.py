@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 from hlocc.diagnostics import InputError
 from hlocc.ir.limits import MAX_TEXT_BYTES
@@ -29,7 +29,7 @@ def read_bytes(path: str | Path, limit: int) -> bytes:
     try:
         if not is_stream and os.path.getsize(path) > limit:
             raise refusal
-        with nullcontext(sys.stdin.buffer) if is_stream else open(path, "rb") as file:
+        with nullcontext(_binary(sys.stdin, "input")) if is_stream else open(path, "rb") as file:
             while data.write(file.read(MIB)):
                 if data.tell() > limit:
                     raise refusal
@@ -70,8 +70,8 @@ def make_folder(path: Path) -> None:
 def atomic_output(path: str | Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only if the block ends well."""
     if str(path) == STANDARD_STREAM:
-        yield sys.stdout.buffer
-        sys.stdout.buffer.flush()
+        yield (stream := _binary(sys.stdout, "output"))
+        stream.flush()
         return
     try:
         if Path(path).exists() and not Path(path).is_file():  # A device or a pipe must not be replaced.
@@ -89,6 +89,12 @@ def atomic_output(path: str | Path) -> Iterator[BinaryIO]:
 def write_text(path: str | Path, text: str) -> None:
     with atomic_output(path) as file:
         file.write(text.encode())
+
+
+def _binary(stream: TextIO | None, role: str) -> BinaryIO:
+    if stream is None:
+        raise InputError(f"standard {role} is closed")
+    return stream.buffer
 
 
 @contextmanager

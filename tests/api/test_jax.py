@@ -72,6 +72,10 @@ def test_jit_refusals(jax):
         jax.grad(hlocc.jit(lambda x: x * x))(1.0)
     with pytest.raises(hlocc.InputError, match="callback"):
         hlocc.jit(lambda x: jax.debug.print("{}", x))(1.0)
+    with pytest.raises(hlocc.InputError, match="needs a function"):
+        hlocc.jit(3)
+    with pytest.raises(hlocc.InputError, match="partial"):
+        hlocc.jit(lambda x, mode: x)(1.0, "fast")
     with pytest.raises(hlocc.InputError, match="sm_1"):
         hlocc.jit(lambda x: x, arch="sm_1")(1.0)
 

@@ -64,6 +64,12 @@ def test_a_closed_pipe_is_quiet():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.parametrize(("line", "stream"), [("hlocc run - <&-", "input"), ("hlocc compile m.hlo >&-", "output")])
+def test_a_closed_stream_is_no_internal_error(folder, line, stream):
+    done = shell(line, folder)
+    assert (done.returncode, done.stderr) == (2, f"hlocc: error: standard {stream} is closed\n")
+
+
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
 def test_a_full_disk_is_no_internal_error(folder):
     done = shell("hlocc compile m.hlo --emit hlo >/dev/full", folder)
