@@ -4,15 +4,18 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import cached_property, partial, wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from hlocc.compiler import Compilation, check_pass_names
 from hlocc.devices import DEVICE_NAMES, default_arch, open_device, tuned_choices
 from hlocc.diagnostics import DeviceError, Error, InputError, InternalError, Source, suggestion
+from hlocc.ir import graph
 from hlocc.ir.attrs import Array
-from hlocc.ir.graph import Module
 from hlocc.options import Options
 from hlocc.program.executable import Executable
 from hlocc.program.file import format_program, parse_program
@@ -47,13 +50,31 @@ def _as_errors(function: Callable[P, T]) -> Callable[P, T]:
     return guarded
 
 
+class Module:
+    """What `parse` returns. It keeps the graph to itself, so that the graph is free to change between releases."""
+
+    def __init__(self, parsed: graph.Module) -> None:
+        self._graph = parsed
+
+    @_as_errors
+    def __str__(self) -> str:
+        return str(self._graph)
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
 @_as_errors
 def parse(text: str, verify: bool = True) -> Module:
     """The module in an HLO text. `str(module)` is HLO that XLA parses."""
     from hlocc.syntax.parser import parse_module
 
     module = parse_module(_text(text, "HLO"))
-    return _verified(module) if verify else module
+    return Module(_verified(module) if verify else module)
 
 
 @_as_errors
@@ -90,7 +111,7 @@ def compile(
         tuned=() if tuning is None else tuned_choices(tuning, target.arch),
     )
     check_pass_names(options)
-    origin = _verified(source) if isinstance(source, Module) else Source("<input>", _text(source, "HLO"))
+    origin = _verified(source._graph) if isinstance(source, Module) else Source("<input>", _text(source, "HLO"))
     return Program(Compilation(origin, options))
 
 
@@ -107,9 +128,9 @@ class Program:
         self._origin, self._parameters = origin, parameters_of(origin)
 
     @property
-    def parameters(self) -> list[ArraySpec]:
-        """The name, type and dimensions of each array that `run` takes."""
-        return list(self._parameters)
+    def parameters(self) -> list[Parameter]:
+        """One for each array that `run` takes."""
+        return [Parameter(spec.name, spec.dims, spec.dtype.numpy) for spec in self._parameters]
 
     @_as_errors
     def run(
@@ -229,7 +250,7 @@ def _text(text: object, needed: str) -> str:
     return text
 
 
-def _verified(module: Module) -> Module:
+def _verified(module: graph.Module) -> graph.Module:
     from hlocc.ir.verifier import verify
 
     verify(module)

@@ -176,7 +176,10 @@ def test_tokens_empty_arrays_and_nested_tuples_cost_no_launch():
       ROOT all = (f32[0,3], f32[2,3], token[]) tuple(empty, x, done)
     }"""
     program = hlocc.compile(text)
-    assert [f"{spec.name} {spec}" for spec in program.parameters] == ["state.0 f32[0,3]", "state.1.0 f32[2,3]"]
+    assert [(p.name, p.shape, p.dtype) for p in program.parameters] == [
+        ("state.0", (0, 3), X.dtype),
+        ("state.1.0", (2, 3), X.dtype),
+    ]
     np.testing.assert_equal(program.run([X[:0], X], "sim"), [X[:0], X])
     assert json.loads(str(program).splitlines()[2].removeprefix("//|"))["thunks"] == []
 

@@ -51,8 +51,12 @@ def test_python():
     assert sorted(found) == sorted(block.splitlines())
 
 
-def test_a_program_shows_no_more_than_its_class():
-    assert attributes(package.compile(AXPY.read_text())) == attributes(package.Program)
+def test_what_is_returned_shows_no_more():
+    module = package.parse(AXPY.read_text())
+    program = package.compile(module)
+    assert attributes(module) == set()
+    assert attributes(program) == attributes(package.Program)
+    assert attributes(program.parameters[0]) == {"name", "shape", "dtype"}
 
 
 def test_the_commands():

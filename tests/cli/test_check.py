@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hlocc import parse
 from hlocc.codegen.scalar import elementwise as scalar
 from hlocc.ir.ops import Op
 from hlocc.ir.rewrite import map_computations, rebuild
@@ -17,7 +16,7 @@ from hlocc.passes.manager import Pass
 from hlocc.program import thunks
 from hlocc.tools.check.cases import Case
 from hlocc.tools.check.shrinking import shrink
-from tests.support import ROOT, SHARED, needs_shared
+from tests.support import ROOT, SHARED, graph_of, needs_shared
 
 SCAN = ROOT / "samples" / "goes_negative" / "model.hlo"
 SMALL = SHARED / "workloads" / "small"
@@ -51,7 +50,7 @@ def written(text, *arrays):
 def reproduced(hlocc, *flags):
     """What the reproducer shows, and how many instructions it has."""
     shown = hlocc("check", "bug/repro.hlo", "-i", "bug/repro.in.npz", *flags, status=1).stdout
-    return shown, sum(len(c.instructions) for c in parse(Path("bug/repro.hlo").read_text()).computations)
+    return shown, sum(len(c.instructions) for c in graph_of(Path("bug/repro.hlo").read_text()).computations)
 
 
 def inject(monkeypatch, rewrite, position=7):
@@ -193,7 +192,7 @@ def test_shrinking_passes_over_a_loop_that_would_not_end():
     more { x = f32[] parameter(0)  top = f32[] constant(100)  ROOT m = pred[] compare(x, top), direction=LT }
     twice { x = f32[] parameter(0)  ROOT y = f32[] add(x, x) }
     ENTRY e { x = f32[] parameter(0)  a = f32[] abs(x)  ROOT w = f32[] while(a), condition=more, body=twice }"""
-    case = Case(parse(text), [np.float32(-3)])
+    case = Case(graph_of(text), [np.float32(-3)])
     assert shrink(case, lambda smaller: smaller.evaluate() == [192] and smaller.arrays == case.arrays) is case
 
 

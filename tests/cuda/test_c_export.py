@@ -20,7 +20,7 @@ from hlocc.tools.arrays import read_in_order
 from hlocc.tools.c_export import format_c
 from hlocc.tools.compare import Tolerance, difference
 from tests.cuda.driver import EXPORTS
-from tests.support import ROOT, SHARED, needs_shared
+from tests.support import ROOT, SHARED, graph_of, needs_shared
 
 SAMPLES, WORKLOADS = ROOT / "samples", SHARED / "workloads"
 STRICT = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-O1"]
@@ -172,7 +172,7 @@ def test_two_programs_in_one_binary_and_state_on_the_device(build):
 
 def test_names_stay_text(build):
     name = 'x"}; */ /* SCHEDULE */ ??/\n#error \\1 é%s'
-    plain = Compilation(hlocc.parse("HloModule m ENTRY e { ROOT x = f32[] parameter(0) }"), Options()).executable
+    plain = Compilation(graph_of("HloModule m ENTRY e { ROOT x = f32[] parameter(0) }"), Options()).executable
     (parameter,) = plain.parameters
     fill = Memset(name, parameter.buffer, 0)
     named = replace(parameter, spec=replace(parameter.spec, name=name))

@@ -14,6 +14,7 @@ from hlocc.options import Options
 from hlocc.program.file import format_program
 from hlocc.program.thunks import Gemm, Launch, Matrices
 from tests.cuda.cublas import BATCH_COUNT, BF16, COMPUTE_32F, COMPUTE_TF32, F32, TRANSA, TRANSB
+from tests.support import graph_of
 
 SCALED = """
 HloModule scaled
@@ -34,12 +35,12 @@ def scaled(dtype="bf16", factor="0.25", precision=""):
 
 
 def compiled(text, **options):
-    return Compilation(hlocc.parse(text), Options(cublas=True, **options))
+    return Compilation(graph_of(text), Options(cublas=True, **options))
 
 
 def small_integers(program):
     generator = np.random.default_rng(0)
-    return [generator.integers(-2, 3, spec.dims).astype(spec.dtype.numpy) for spec in program.parameters]
+    return [generator.integers(-2, 3, spec.shape).astype(spec.dtype) for spec in program.parameters]
 
 
 def assert_right(text, *devices):
@@ -149,7 +150,7 @@ def test_tf32_only_where_it_is_allowed(cublas, precision, tf32, compute):
 
 def test_generated_kernels_stay_the_default_and_serve_what_the_library_lacks():
     for compilation in (
-        Compilation(hlocc.parse(scaled()), Options()),
+        Compilation(graph_of(scaled()), Options()),
         compiled(scaled(), libraries=False),
         compiled(scaled("s32", "2")),
     ):

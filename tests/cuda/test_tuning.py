@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hlocc import InputError, compile, parse
+from hlocc import InputError, compile
 from hlocc.compiler import Compilation
 from hlocc.ir.ops import Op
 from hlocc.options import Options
@@ -14,6 +14,7 @@ from hlocc.program.tuning import read_record
 from hlocc.tiling.plan import plan_fusion
 from hlocc.tiling.tuning import fusion_key, products_of
 from hlocc.tools import autotune
+from tests.support import graph_of
 
 FORMAT_1 = Path(__file__).with_name("tuning_format_1.json")
 DENSE = """
@@ -48,7 +49,7 @@ def quick(monkeypatch, tmp_path):
 
 
 def key_of(text, **options):
-    return fusion_key(parse(text).entry.root, Options(**options))
+    return fusion_key(graph_of(text).entry.root, Options(**options))
 
 
 def record_with(path, **changes):
@@ -60,7 +61,7 @@ def record_with(path, **changes):
 
 def assert_right(program):
     generator = np.random.default_rng(0)
-    arrays = [generator.integers(-2, 3, spec.dims).astype(spec.dtype.numpy) for spec in program.parameters]
+    arrays = [generator.integers(-2, 3, spec.shape).astype(spec.dtype) for spec in program.parameters]
     assert (program.run(arrays, "sim", sanitize=True)[0] == program.run(arrays, "reference")[0]).all()
 
 
@@ -71,7 +72,7 @@ def test_the_fastest_tiling_is_kept_and_followed(hlocc, driver):
     assert tuned == hlocc("compile", "m.hlo", "--tuning", "t.json").stdout != hlocc("compile", "m.hlo").stdout
 
     options = Options(tuned=((entry.fusion, entry.choice),))
-    (fusion,) = [x for x in Compilation(parse(DENSE), options).optimised.entry.instructions if x.op is Op.FUSION]
+    (fusion,) = [x for x in Compilation(graph_of(DENSE), options).optimised.entry.instructions if x.op is Op.FUSION]
     assert [str(product.tiles) for product in products_of(plan_fusion(fusion, options)[1])] == [entry.choice]
     (file,) = json.loads(hlocc("bench", "m.hlo", "--tuning", "t.json", "--runs", 1, "--json").stdout)["files"]
     assert file["median_us"] == pytest.approx(entry.nanoseconds / 1000, abs=0.01)

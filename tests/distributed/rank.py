@@ -23,6 +23,7 @@ from hlocc.reference.evaluator import evaluate_ranks
 from hlocc.runtime.collectives.job import join_job
 from hlocc.target import find_target
 from tests.distributed.cases import cases
+from tests.support import graph_of
 
 
 class KeepingCollectives(Compilation):
@@ -46,11 +47,11 @@ def inputs(module, rank):
 
 def compiled(case):
     options = Options(find_target(default_arch()), **case.options)
-    return KeepingCollectives(hlocc.parse(case.text), options).emit("program")
+    return KeepingCollectives(graph_of(case.text), options).emit("program")
 
 
 def wrong_results(case, program, device, job):
-    module = hlocc.parse(case.text)
+    module = graph_of(case.text)
     everyone = [inputs(module, rank) for rank in range(job.size)]
     wanted = evaluate_ranks(module, everyone)[job.rank]
     with hlocc.load(program).open(device, sanitize=device == "sim") as run:

@@ -14,6 +14,7 @@ from hlocc.reference.evaluator import evaluate_ranks
 from hlocc.tiling.communication import communication
 from tests.distributed.cases import cases, module, reducer
 from tests.distributed.rank import inputs
+from tests.support import graph_of
 
 FOUR = ", replica_count=4"
 SUM = "replica_groups={{0,2},{1,3}}, to_apply=add_f32"
@@ -21,7 +22,7 @@ REDUCERS = reducer("add", "f32") + reducer("maximum", "f32")
 
 
 def compiled(lines, header=FOUR, **options):
-    return Compilation(hlocc.parse(module(header, lines, REDUCERS)), Options(**options))
+    return Compilation(graph_of(module(header, lines, REDUCERS)), Options(**options))
 
 
 def collectives(compilation):
@@ -31,8 +32,8 @@ def collectives(compilation):
 @pytest.mark.parametrize("name", cases(6))
 def test_the_scheduled_hlo_means_the_same_on_groups_of_three(name):
     case = cases(6)[name]
-    before = hlocc.parse(case.text)
-    after = hlocc.parse(Compilation(before, Options(**case.options), verify_each=True).emit("hlo"))
+    before = graph_of(case.text)
+    after = graph_of(Compilation(before, Options(**case.options), verify_each=True).emit("hlo"))
     arrays = [inputs(before, rank) for rank in range(6)]
     np.testing.assert_equal(evaluate_ranks(after, arrays), evaluate_ranks(before, arrays))
 
@@ -47,7 +48,7 @@ ORDERED = ["reducers that do not commute", "reduce-scatter", "all-gather", "all-
 )
 def test_the_cases_would_show_a_wrong_group_or_order(name, wrong):
     text = cases(4)[name].text
-    right, other = hlocc.parse(text), hlocc.parse(text.replace("{{3,1},{0,2}}", wrong))
+    right, other = graph_of(text), graph_of(text.replace("{{3,1},{0,2}}", wrong))
     arrays = [inputs(right, rank) for rank in range(4)]
     with pytest.raises(AssertionError):
         np.testing.assert_equal(evaluate_ranks(other, arrays), evaluate_ranks(right, arrays))
@@ -89,7 +90,7 @@ LESS = "less { a = f32[] parameter(0)  b = f32[] parameter(1)  r = pred[] compar
 
 
 def test_independent_work_runs_before_the_wait_and_leaves_the_collectives_buffers_alone():
-    source = hlocc.parse(module(FOUR, INDEPENDENT, REDUCERS + LESS))
+    source = graph_of(module(FOUR, INDEPENDENT, REDUCERS + LESS))
     steps = Compilation(source, Options()).plan.thunks
     start, wait = (i for i, thunk in enumerate(steps) if isinstance(thunk, thunks.Collective | thunks.Wait))
     between = [thunk for thunk in thunks.walk(steps[start:wait]) if isinstance(thunk, thunks.Launch)]

@@ -5,11 +5,11 @@ import re
 
 from click.testing import CliRunner
 
-import hlocc
 from hlocc.cli import main
 from hlocc.compiler import Compilation
 from hlocc.options import Options
 from hlocc.tools.explain.explanation import Explanation
+from tests.support import graph_of
 
 ADD = "add {\n a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT s = f32[] add(a, b)\n}\n"
 MATMUL = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
@@ -24,7 +24,7 @@ def module(entry, before="", header=""):
 
 
 def explained(text, **options):
-    return Explanation(Compilation(hlocc.parse(text), Options(**options)))
+    return Explanation(Compilation(graph_of(text), Options(**options)))
 
 
 def explain(*words, stdin=None, status=0):

@@ -27,6 +27,7 @@ from hlocc.target import find_target
 from hlocc.tools.check.shrinking import shrink
 from tests.fuzz import bounds
 from tests.fuzz.generator import generate
+from tests.support import graph_of
 
 
 class Finding(NamedTuple):
@@ -54,10 +55,10 @@ def check(case, options):
     """The first stage that goes wrong, if any does. Each starts from printed text, as a user's would."""
     allowed, stage = allowed_results(case), "parsing"
     try:
-        compilation = Compilation(hlocc.parse(str(case.module)), options, verify_each=True)
+        compilation = Compilation(graph_of(str(case.module)), options, verify_each=True)
         stages = {
             "reference": lambda: evaluate(compilation.module, case.arrays),
-            "optimised": lambda: evaluate(hlocc.parse(str(compilation.hlo())), case.arrays),
+            "optimised": lambda: evaluate(graph_of(str(compilation.hlo())), case.arrays),
             "simulated": lambda: hlocc.load(compilation.emit("program")).run(case.arrays, "sim", sanitize=True),
         }
         for stage, results in stages.items():

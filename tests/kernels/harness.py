@@ -8,7 +8,6 @@ from functools import cached_property
 
 import numpy as np
 
-import hlocc
 from hlocc.compiler import Compilation
 from hlocc.ir.ops import Op
 from hlocc.lowering.launches import launching
@@ -19,6 +18,7 @@ from hlocc.runtime.host import Host
 from hlocc.sim.simulator import Simulator
 from hlocc.target import TARGETS
 from hlocc.tiling.plan import plan_fusion
+from tests.support import graph_of
 
 REDUCERS = "".join(
     f"{op}_{t} {{\n a = {t}[] parameter(0)\n b = {t}[] parameter(1)\n ROOT r = {t}[] {op}(a, b)\n}}\n"
@@ -65,7 +65,7 @@ def compiled(body, *, arch="sm_80", multiprocessors=None, before="", **options):
     target = TARGETS[arch]
     if multiprocessors:
         target = target.with_multiprocessors(multiprocessors)
-    module = hlocc.parse(f"HloModule m\n{REDUCERS}{before}\nENTRY main {{\n{body}\n}}")
+    module = graph_of(f"HloModule m\n{REDUCERS}{before}\nENTRY main {{\n{body}\n}}")
     return Compilation(module, Options(target=target, **options), verify_each=True)
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import hlocc
 from hlocc.compiler import Compilation
 from hlocc.options import Options
 from hlocc.reference.evaluator import evaluate
@@ -19,7 +18,7 @@ from hlocc.target import TARGETS
 from hlocc.tiling.metrics import flops
 from tests.kernels.harness import Outcome
 from tests.kernels.test_hopper import needs_nvdisasm, sass_of
-from tests.support import needs_ptxas
+from tests.support import graph_of, needs_ptxas
 
 CASES = Path(__file__).with_name("attention")
 TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 8e-3}  # The last is TF32's, with truncated operands.
@@ -31,7 +30,7 @@ def source(name):
 
 def compiled(text, arch="sm_90a", multiprocessors=2, **options):
     target = TARGETS[arch].with_multiprocessors(multiprocessors)
-    return Compilation(hlocc.parse(text), Options(target=target, **options), verify_each=True)
+    return Compilation(graph_of(text), Options(target=target, **options), verify_each=True)
 
 
 def inputs(compilation, *last):
@@ -47,7 +46,7 @@ def inputs(compilation, *last):
 def assert_close(results, text, arrays):
     """Each row is held to its own size, so that a key dropped from a long row shows."""
     wide = [x.astype(np.float32) if x.dtype.name in TOLERANCES else x for x in arrays]
-    for got, want in zip(results, evaluate(hlocc.parse(re.sub(r"\bb?f16\[", "f32[", text)), wide), strict=True):
+    for got, want in zip(results, evaluate(graph_of(re.sub(r"\bb?f16\[", "f32[", text)), wide), strict=True):
         np.testing.assert_array_equal(np.isnan(got.astype(np.float32)), np.isnan(want))
         size = np.abs(np.nan_to_num(want)).max(-1, keepdims=True)
         error = np.nan_to_num(np.abs(got.astype(np.float32) - want))
@@ -183,5 +182,5 @@ def test_the_fusions_are_plain_hlo(name):
     compilation = compiled(source(name), multiprocessors=16)
     arrays = inputs(compilation, *{"decoding": [(500, 0)], "backward_offset": [-3]}.get(name, []))
     text = str(compilation.schedule.module)
-    assert_close(evaluate(hlocc.parse(text), arrays), source(name), arrays)
+    assert_close(evaluate(graph_of(text), arrays), source(name), arrays)
     assert_close(run(compiled(text), arrays), source(name), arrays)

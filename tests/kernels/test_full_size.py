@@ -4,12 +4,11 @@ import re
 
 import pytest
 
-import hlocc
 from hlocc.compiler import Compilation
 from hlocc.options import Options
 from hlocc.target import TARGETS
 from hlocc.tools.ptxas import assemble, disassemble
-from tests.support import SHARED, needs_ptxas, needs_shared
+from tests.support import SHARED, graph_of, needs_ptxas, needs_shared
 
 WIDE_LOAD = r"LDG\.\S*128"
 MATMUL = {"sm_80": [r"LDGSTS\.\S*128", "HMMA"], "sm_90a": ["UTMALDG", "HGMMA"]}
@@ -26,7 +25,7 @@ EXPECTED = {
 @pytest.mark.parametrize("arch", MATMUL)
 @pytest.mark.parametrize("name", [*EXPECTED, "matmul_bf16", "matmul_tf32_nt"])
 def test_it_is_one_launch_with_wide_loads_and_no_spills(name, arch):
-    module = hlocc.parse((SHARED / "workloads" / "full" / f"{name}.hlo").read_text())
+    module = graph_of((SHARED / "workloads" / "full" / f"{name}.hlo").read_text())
     compilation = Compilation(module, Options(target=TARGETS[arch]))
     assembly = assemble(compilation.emit("program"))
     (resources,) = assembly.kernels.values()

@@ -22,7 +22,7 @@ from hlocc.tiling.tiles import Engine, ranked_tiles
 from hlocc.tools.ptxas import assemble, disassemble, find_tool
 from tests.kernels import harness
 from tests.kernels.test_products import matmul
-from tests.support import SHARED, needs_ptxas, needs_shared
+from tests.support import SHARED, graph_of, needs_ptxas, needs_shared
 
 TURNS = [(False, False), (False, True), (True, False), (True, True)]
 NT = (False, True)
@@ -259,7 +259,7 @@ def sass_of(outcome):
 
 
 def workload(name, arch="sm_90a"):
-    module = hlocc.parse((SHARED / "workloads" / "full" / f"{name}.hlo").read_text())
+    module = graph_of((SHARED / "workloads" / "full" / f"{name}.hlo").read_text())
     return harness.Outcome(Compilation(module, Options(target=TARGETS[arch])), [])
 
 

@@ -76,7 +76,7 @@ def test_many_small_copies_into_donated_buffers_share_launches(count):
     module = module_of([VECTOR] * count, lambda *arrays: map(flip, arrays), {i: i for i in range(count)})
     assert len(Lowered(module).check().executable.thunks) == count + -(-count // 128)
     arrays = [RAMP.astype(np.int32) + i for i in range(count)]
-    results = hlocc.compile(module, passes=()).run(arrays, "sim", sanitize=True)
+    results = hlocc.compile(str(module), passes=()).run(arrays, "sim", sanitize=True)
     np.testing.assert_equal(results, [array[::-1] for array in arrays])
 
 

@@ -10,6 +10,7 @@ from hlocc.compiler import Compilation
 from hlocc.options import Options
 from hlocc.program import thunks
 from tests.lowering.test_random import random_module
+from tests.support import graph_of
 
 LOOP = """
 HloModule m, input_output_alias={ {}: (0, {}, may-alias) }
@@ -44,7 +45,7 @@ def test_random_programs_in_the_simulator(passes):
     for seed in range(12):
         module = random_module(seed)
         arrays = [np.arange(128, dtype=np.int32) * (i + 3) - seed for i in range(len(module.entry.parameters))]
-        program = hlocc.compile(module, arch="sm_80", passes=passes)
+        program = hlocc.compile(str(module), arch="sm_80", passes=passes)
         np.testing.assert_equal(program.run(arrays, "sim", sanitize=True), program.run(arrays, "reference"))
 
 
@@ -63,7 +64,7 @@ def test_an_inverse_real_fft_leaves_its_operand_intact(monkeypatch):
 
 
 def test_the_statistics_the_hlo_and_the_thunks_count_the_same_launches():
-    compilation = Compilation(hlocc.parse(LOOP), Options())
+    compilation = Compilation(graph_of(LOOP), Options())
     stats, text = json.loads(compilation.emit("stats")), compilation.emit("hlo")
     steps = [thunk for thunk in thunks.walk(compilation.plan.thunks) if not thunks.blocks(thunk)]
     assert stats["launches"] == len(steps)
@@ -76,6 +77,6 @@ def test_the_statistics_the_hlo_and_the_thunks_count_the_same_launches():
 
 def test_xla_parses_the_scheduled_module():
     xla = pytest.importorskip("jaxlib._hlo")
-    for module in [hlocc.parse(LOOP), *map(random_module, range(10))]:
+    for module in [graph_of(LOOP), *map(random_module, range(10))]:
         printed = xla.hlo_module_from_text(Compilation(module, Options()).emit("hlo")).to_string()
         assert "is_scheduled=true" in printed

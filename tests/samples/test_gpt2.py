@@ -7,9 +7,11 @@ MODULE = ROOT / "samples" / "gpt2" / "gpt2.hlo"
 
 
 def test_the_exported_module_names_its_parameters_as_the_checkpoint_does():
-    parameters = {spec.name.partition(".")[0]: str(spec) for spec in hlocc.compile(MODULE.read_text()).parameters}
-    assert list(parameters.items())[:2] == [("tokens", "s32[32]"), ("last", "s32[]")]
-    assert parameters["transformer_h_5_attn_c_attn_weight"] == "f32[768,2304]"
+    parameters = {
+        p.name.partition(".")[0]: (p.dtype.name, p.shape) for p in hlocc.compile(MODULE.read_text()).parameters
+    }
+    assert list(parameters.items())[:2] == [("tokens", ("int32", (32,))), ("last", ("int32", ()))]
+    assert parameters["transformer_h_5_attn_c_attn_weight"] == ("float32", (768, 2304))
 
 
 def test_make_passes_any_prompt_on_as_it_is(tmp_path):

@@ -24,8 +24,10 @@ def test_sample(name):
     generator = np.random.default_rng(0)
 
     def draw(spec):
-        values = generator.integers(1000, size=spec.dims) if spec.dtype.is_integer else generator.normal(size=spec.dims)
-        return np.asarray(values).astype(spec.dtype.numpy)
+        values = (
+            generator.integers(1000, size=spec.shape) if spec.dtype.kind == "i" else generator.normal(size=spec.shape)
+        )
+        return np.asarray(values).astype(spec.dtype)
 
     arrays = [draw(spec) for spec in program.parameters]
     (got,) = program.run(arrays, device="sim", sanitize=True)

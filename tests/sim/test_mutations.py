@@ -51,7 +51,8 @@ def output(executable, inputs, simulator):
 def test_each_deletion_is_caught_or_harmless(name, arch):
     """Harmless: the bits are the same whichever warp runs ahead, with copies landing as late as they may."""
     program = hlocc.compile(f"HloModule m\n{ADD}\nENTRY main {{\n{BODIES[name]}\n}}", arch=arch, libraries=False)
-    executable, inputs = parse_program(str(program)), seeded_inputs(program.parameters, 0)
+    executable = parse_program(str(program))
+    inputs = seeded_inputs([parameter.spec for parameter in executable.parameters], 0)
     expected, caught = output(executable, inputs, Simulator(sanitize=True)), 0
     for match in SYNCHRONISATION.finditer(executable.ptx):
         mutant = replace(
