@@ -267,18 +267,27 @@ class Builder:
             yield
 
     @contextmanager
+    def _repeat_at_least_once(self, going: Variable) -> Iterator[None]:
+        head, after = self.fresh("b"), self.fresh("b")
+        self._lines += [f"  br label %{head}", f"{head}:"]
+        self.scopes.append({})
+        yield
+        self.scopes.pop()
+        self._lines += [f"  br {going.value}, label %{head}, label %{after}", f"{after}:"]
+
+    @contextmanager
     def loop(self, count: Value | int) -> Iterator[Value]:
         """Run the body for 0, 1, ... up to `count`."""
+        # A test at the bottom is cheaper. Behind a test at the top, though, it makes attention spill registers.
+        repeat = self._repeat_at_least_once if isinstance(count, int) and count > 0 else self.repeat_while
         if isinstance(count, int):
             count = self.constant(count, DType.S32 if count < 2**31 else DType.S64)
-        counter, head, after = self.variable(count.like(0)), self.fresh("b"), self.fresh("b")
-        self._lines += [f"  br {count > 0}, label %{head}, label %{after}", f"{head}:"]
-        self.scopes.append({})
-        step = counter.value
-        yield step
-        self.scopes.pop()
-        counter.value = following = step + 1
-        self._lines += [f"  br {following < count}, label %{head}, label %{after}", f"{after}:"]
+        counter, going = self.variable(count.like(0)), self.variable(count > 0)
+        with repeat(going):
+            step = counter.value
+            yield step
+            counter.value = following = step + 1
+            going.value = following < count
 
 
 @lru_cache(1024)

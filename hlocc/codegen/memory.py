@@ -39,7 +39,11 @@ class Buffer(Protocol):
 class GlobalBuffer:
     pointer: Value
     dtype: DType
-    space: str = "global"  # "global.nc" if nothing writes to it while the kernel runs.
+    read_only: bool = False  # Whether nothing writes to it while the kernel runs.
+
+    @property
+    def space(self) -> str:
+        return "global.nc" if self.read_only else "global"
 
     def address(self, indices: Indices, offset: Expr, point: Point) -> Address:
         computed, constant = indices.split(offset, point)

@@ -9,6 +9,9 @@ from typing import Any
 
 TRIPLE = "nvptx64-nvidia-cuda"
 PTX_VERSION = "8.7"
+# These passes rework addresses, which ptxas does again. They were most of LLVM's time on a convolution. An LLVM that
+# does not know an option ignores it.
+OPTIONS = ("-disable-lsr", "-opt-disable=Straight line strength reduction,Nary reassociation")
 
 
 @cache
@@ -23,10 +26,12 @@ def fingerprint() -> str:
 def _machine(arch: str) -> Any:
     import llvmlite.binding as llvm
 
+    for option in OPTIONS:
+        llvm.set_option("", option)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = f"+ptx{PTX_VERSION.replace('.', '')}"
-    return llvm.Target.from_triple(TRIPLE).create_target_machine(arch, features, opt=3, codemodel="default")
+    return llvm.Target.from_triple(TRIPLE).create_target_machine(arch, features, opt=1, codemodel="default")
 
 
 def kernel_ptx(text: str, arch: str) -> str:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 
 from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.kernel import Kernel
@@ -34,7 +33,7 @@ def emit_parts(builder: Builder, region: Region, schedule: Schedule) -> list[Vie
     buffers = _buffers(builder, region, schedule)
     block, first = builder.call("llvm.nvvm.read.ptx.sreg.ctaid.x", DType.S32), 0
     views: dict[View, int] = {}
-    for twins in _twins(region, schedule.parts, buffers):
+    for twins in _twins(region, schedule.parts):
         part, own = twins[0].part, block - first
         is_ours = builder.constant(True, DType.PRED)
         if len(twins) < len(schedule.parts):
@@ -58,11 +57,11 @@ def _buffers(builder: Builder, region: Region, schedule: Schedule) -> dict[Port,
     buffers: dict[Port, GlobalBuffer] = {}
     for node in region.inputs:
         is_written = any(can_share_buffer(region, schedule, output, node) for output in range(len(region.outputs)))
-        buffers[node] = GlobalBuffer(next(pointers), node.shape.dtype, "global" if is_written else "global.nc")
+        buffers[node] = GlobalBuffer(next(pointers), node.shape.dtype, read_only=not is_written)
     return buffers | {i: GlobalBuffer(next(pointers), node.shape.dtype) for i, node in enumerate(region.outputs)}
 
 
-def _twins(region: Region, parts: Sequence[Part], buffers: Mapping[Port, GlobalBuffer]) -> list[list[_Placed]]:
+def _twins(region: Region, parts: Sequence[Part]) -> list[list[_Placed]]:
     """The parts in groups that compute the same from their ports, at the same indices."""
     twins: dict[Hashable, list[_Placed]] = defaultdict(list)
     for number, part in enumerate(parts):
@@ -76,8 +75,7 @@ def _twins(region: Region, parts: Sequence[Part], buffers: Mapping[Port, GlobalB
             (ports.index(write.output), write.offset, write.value.at, write.value.guards) for write in writes
         )
         axes = tuple(step.axis for step in steps if isinstance(step, Sweep))
-        spaces = tuple(buffers[port].space for port in ports)
-        twins[part.kind, part.blocks, own.key, places, axes, spaces].append(_Placed(part, ports))
+        twins[part.kind, part.blocks, own.key, places, axes].append(_Placed(part, ports))
     return list(twins.values())
 
 
@@ -97,4 +95,7 @@ def _choose_buffers(
                 pointer.value = buffers[ports[low]].pointer
 
     search(0, len(twins))
-    return {ports[0]: replace(buffers[ports[0]], pointer=pointer.value) for pointer, ports in zip(pointers, varying)}
+    return {
+        ports[0]: GlobalBuffer(pointer.value, buffers[ports[0]].dtype, all(buffers[port].read_only for port in ports))
+        for pointer, ports in zip(pointers, varying)
+    }

@@ -15,7 +15,7 @@ from hlocc.codegen import nvptx
 from hlocc.diagnostics import InternalError
 from hlocc.machine import available_cores
 
-LINES_PER_WORKER = 6000  # LLVM takes as long over this much IR as a worker takes to start.
+LINES_PER_WORKER = 15_000  # LLVM takes four times as long over this much IR as a worker takes to start.
 
 
 class _Worker:

@@ -1,11 +1,10 @@
 """Everything that running a compiled module takes."""
 
-from dataclasses import dataclass
-
+from hlocc.frozen import frozen
 from hlocc.program.thunks import Allocation, DeviceArray, Thunk
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Executable:
     name: str
     arch: str

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from hlocc.diagnostics import InputError
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Module
@@ -15,7 +15,7 @@ from hlocc.ir.shapes import Shape
 LISTED = 8  # How many arrays a message names.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ArraySpec:
     name: str
     dtype: DType

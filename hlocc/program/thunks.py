@@ -1,15 +1,15 @@
 """The steps of a compiled program. Thunks are data: they hold no device handle and no graph node."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Literal
 
+from hlocc.frozen import frozen
 from hlocc.program.signature import ArraySpec
 
 Dim3 = tuple[int, int, int]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class BufferSlice:
     allocation: int  # Its position in the program's list.
     offset: int
@@ -20,7 +20,7 @@ class BufferSlice:
         return self.allocation == other.allocation and max(self.offset, other.offset) < min(end, other_end)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DeviceArray:
     """A slice that the host or a library must read as an array."""
 
@@ -28,7 +28,7 @@ class DeviceArray:
     buffer: BufferSlice
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Allocation:
     """Memory that the executor provides. All temporaries are slices of one allocation."""
 
@@ -37,7 +37,7 @@ class Allocation:
     data: bytes = b""  # Of a constant.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TensorView:
     """What a tensor map describes: a strided part of one of a launch's `reads`, innermost dimension first.
 
@@ -52,7 +52,7 @@ class TensorView:
     box: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Launch:
     """The kernel's parameters are the addresses of `reads`, then of `writes`, then a tensor map for each view."""
 
@@ -66,14 +66,14 @@ class Launch:
     views: tuple[TensorView, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Copy:
     label: str
     destination: BufferSlice
     source: BufferSlice
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Upload:
     """A copy from the host, of a constant that needs no other place on the device."""
 
@@ -82,14 +82,14 @@ class Upload:
     data: bytes
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Memset:
     label: str
     destination: BufferSlice
     byte: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class While:
     label: str
     condition: tuple["Thunk", ...]
@@ -97,7 +97,7 @@ class While:
     body: tuple["Thunk", ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Repeat:
     """A loop whose trip count is known, so that the host need not wait for a condition."""
 
@@ -106,26 +106,26 @@ class Repeat:
     body: tuple["Thunk", ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Conditional:
     label: str
     selector: BufferSlice  # A pred (true takes branch 0) or an s32 (out of range takes the last branch).
     branches: tuple[tuple["Thunk", ...], ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Infeed:
     label: str
     results: tuple[DeviceArray, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Outfeed:
     label: str
     operands: tuple[DeviceArray, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RngState:
     """Writes the run's random state, the u64 pair {counter, seed}, then advances the counter."""
 
@@ -134,7 +134,7 @@ class RngState:
     delta: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fft:
     """A transform of the last `rank` dimensions, by cuFFT. An inverse is not divided by the length."""
 
@@ -153,7 +153,7 @@ class Fft:
         return self.kind.startswith("I")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Matrices:
     """How cuBLASLt is to see an array: as a batch of column-major matrices. Strides count elements."""
 
@@ -169,7 +169,7 @@ class Matrices:
         return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Gemm:
     """`result = alpha a b`, by cuBLASLt. Sums are in f32, or in f64 if the arrays are."""
 
@@ -189,7 +189,7 @@ class Gemm:
         return (self.a, self.a_layout), (self.b, self.b_layout), (self.result, self.result_layout)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class HostCall:
     """A custom call, which the user's Python handler computes."""
 
@@ -199,7 +199,7 @@ class HostCall:
     results: tuple[DeviceArray, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Collective:
     """An exchange among ranks. Arrays are cut and joined along their first dimension, so as plain bytes."""
 
@@ -214,13 +214,13 @@ class Collective:
     overlapped: bool = False  # If so, its arrays are in use until its `Wait`.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Wait:
     label: str
     collective: str  # The label of one earlier in the same block.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Transfer:
     """One end of a message. A rank that is the target of no pair receives zeros."""
 
@@ -231,7 +231,7 @@ class Transfer:
     pairs: tuple[tuple[int, ...], ...] | None  # Sources and targets. None if the other end is a host program.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RankId:
     """Writes a u32."""
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from hlocc.diagnostics import InputError
+from hlocc.frozen import frozen
 from hlocc.machine import MIB
 from hlocc.program.codec import Malformed, decode
 
@@ -25,7 +26,7 @@ class Entry:
     untuned_nanoseconds: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Record:
     entries: tuple[Entry, ...]
 

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from hlocc.diagnostics import CompileError
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import Array, Collective, Ints, Transfer
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
@@ -18,7 +18,7 @@ from hlocc.reference.reductions import accumulating, fold
 from hlocc.reference.values import Value, flatten, unflatten, zeros
 
 
-@dataclass(frozen=True)
+@frozen(slots=False)
 class Endpoint:
     network: Network
     rank: int

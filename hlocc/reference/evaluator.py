@@ -3,13 +3,14 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hlocc.diagnostics import CompileError, InputError
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import Array, CustomCall, Literal, RngState
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Kind, Op
@@ -138,7 +139,7 @@ def _require_runnable(node: Instruction, handlers: Mapping[str, Handler]) -> Non
         )
 
 
-@dataclass(frozen=True)
+@frozen(slots=False)
 class _Host:
     """What one rank's effects reach."""
 
@@ -148,7 +149,7 @@ class _Host:
     random_state: random.State = field(default_factory=random.State)
 
 
-@dataclass(frozen=True)
+@frozen(slots=False)
 class _Evaluator:
     endpoint: Endpoint
     host: _Host

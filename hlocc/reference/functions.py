@@ -1,11 +1,11 @@
 """Reducers, comparators and combiners, as functions of whole arrays."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from hlocc.frozen import frozen
 from hlocc.ir.attrs import Array, Literal, TupleIndex
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Op
@@ -19,7 +19,7 @@ _SCALAR_IDENTITIES = {Op.BITCAST, Op.BROADCAST, Op.COPY, Op.RESHAPE, Op.REVERSE,
 _PLUMBING = {Op.PARAMETER, Op.CONSTANT, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.CALL, Op.FUSION, Op.MAP}
 
 
-@dataclass(frozen=True)
+@frozen(slots=False)
 class Function:
     """A computation that an instruction applies. Calling it applies it to each element of equally shaped arrays."""
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
+
+from hlocc.frozen import frozen
 
 if TYPE_CHECKING:
     from hlocc.runtime.cuda.device import CudaDevice
@@ -25,7 +26,7 @@ class Access(Enum):
     UPDATE = "update"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pointer:
     """An address, with the range that the kernel may touch through it. Only the simulator holds a kernel to that."""
 
@@ -34,7 +35,7 @@ class Pointer:
     access: Access = Access.UPDATE
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TensorMap:
     """The arguments of cuTensorMapEncodeTiled, innermost dimension first. Names are the driver's, without prefix."""
 
@@ -53,7 +54,7 @@ class TensorMap:
 Argument = Pointer | TensorMap | bytes  # Bytes are a parameter passed by value.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class KernelCall:
     kernel: str
     grid: Dim3

@@ -1,15 +1,15 @@
 """What moves bytes between ranks: NCCL on GPUs, MPI in the simulator."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType
 
 Function = Literal["all_reduce", "reduce_scatter", "all_gather", "broadcast", "send", "recv"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Clique:
     """The groups for which communicators are made together. A rank is in one of them at most."""
 
@@ -20,7 +20,7 @@ class Clique:
         return next((group for group in self.groups if rank in group), ())
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Call:
     """One of NCCL's functions. Source and destination never overlap."""
 
