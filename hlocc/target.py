@@ -40,6 +40,10 @@ class Target:
         """Later architectures replace it with other instructions."""
         return self.capability == 90
 
+    @property
+    def has_stmatrix(self) -> bool:
+        return self.capability >= 90
+
 
 TARGETS = {
     target.arch: target

@@ -1,10 +1,11 @@
 """Writes one LLVM function as text. Only this module sees basic blocks."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DType, integer_type
 from hlocc.options import Options
 
+T = TypeVar("T")
 Number = bool | int | float | complex | np.generic | Array  # An array of rank 0.
 
 NEWLINE = r"\0A\09"  # Between lines of inline PTX.
@@ -41,6 +43,11 @@ def llvm_type(dtype: DType) -> str:
     return NATIVE_TYPES.get(dtype) or f"i{8 if dtype.is_float else dtype.bits}"
 
 
+class Lane(NamedTuple):
+    pair: str
+    position: int
+
+
 @dataclass(slots=True, eq=False)
 class Value:
     """A scalar in a register. An operator is the one machine instruction for its type: HLO's rules come on top."""
@@ -48,9 +55,14 @@ class Value:
     builder: "Builder"
     ref: str
     dtype: DType
+    lane: Lane | None = None  # Where a 16-bit float also lies in a vector of two.
 
     def __str__(self) -> str:
         return f"{llvm_type(self.dtype)} {self.ref}"
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.ref.startswith("%")
 
     def like(self, other: "Value | Number") -> "Value":
         return other if isinstance(other, Value) else self.builder.constant(other, self.dtype)
@@ -173,6 +185,15 @@ class Builder:
     def body(self) -> str:
         return "\n".join(["entry:", *self._slots, *self._lines, "  ret void"])
 
+    def memoised(self, key: Hashable, emit: Callable[[], T]) -> T:
+        """Emit something unless an open scope already has."""
+        scopes = self.scopes
+        for scope in reversed(scopes):
+            if key in scope:
+                return cast(T, scope[key])
+        scopes[-1][key] = value = emit()
+        return value
+
     def fresh(self, prefix: str = "%v") -> str:
         self._count += 1
         return f"{prefix}{self._count}"
@@ -278,6 +299,10 @@ class Builder:
     @contextmanager
     def loop(self, count: Value | int) -> Iterator[Value]:
         """Run the body for 0, 1, ... up to `count`."""
+        if count == 1:
+            with self.when(self.constant(True, DType.PRED)):
+                yield self.constant(0, DType.S32)
+            return
         # A test at the bottom is cheaper. Behind a test at the top, though, it makes attention spill registers.
         repeat = self._repeat_at_least_once if isinstance(count, int) and count > 0 else self.repeat_while
         if isinstance(count, int):

@@ -68,18 +68,9 @@ class Indices:
         self._ids = {Level.BLOCK: (block, blocks), Level.THREAD: (thread, threads)}
         self.loop_depth = 0
 
-    def memoised(self, key: Hashable, emit: Callable[[], T]) -> T:
-        """Emit something unless an open scope already has."""
-        scopes = self.builder.scopes
-        for scope in reversed(scopes):
-            if key in scope:
-                return cast(T, scope[key])
-        scopes[-1][key] = value = emit()
-        return value
-
     def shared_by(self, name: Hashable, term: Term, point: Point, emit: Callable[[], T]) -> T:
         """Emit something once for all the points at which the term has one value."""
-        return self.memoised((name, term, *[point.get(digit, 0) for digit in registers([term])]), emit)
+        return self.builder.memoised((name, term, *[point.get(digit, 0) for digit in registers([term])]), emit)
 
     def bind(self, digit: Digit, value: Value) -> None:
         """Give a loop digit its value until the innermost open scope closes."""
@@ -89,7 +80,7 @@ class Indices:
     def blocks(self, grid: int) -> Iterator[None]:
         """Go through the schedule's blocks that fall to this one, where only `grid` were launched."""
         first, count = self._ids[Level.BLOCK]
-        turns = (_unsigned(count + grid - 1 - first) / grid).bitcast(DType.S32)
+        turns = (_unsigned(count + grid - 1 - first) / grid).bitcast(DType.S32) if count % grid else count // grid
         with self.builder.loop(turns) as turn:
             self._ids[Level.BLOCK] = first + turn * grid, count
             yield
@@ -130,7 +121,7 @@ class Indices:
         return result
 
     def _both(self, a: Value, b: Value) -> Value:
-        return self.memoised(("and", a.ref, b.ref), lambda: a & b)
+        return self.builder.memoised(("and", a.ref, b.ref), lambda: a & b)
 
     def _holds(self, guard: Within, point: Point) -> Condition:
         computed, constant = self.split(guard.value, point)

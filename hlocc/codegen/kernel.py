@@ -46,7 +46,7 @@ class Kernel:
 
     def read(self, node: Instruction, at: Index) -> Tile[Any]:
         """Values, or tuples of them where the node is a tuple. They are arbitrary where the index's guards fail."""
-        return self.indices.memoised((node, at), lambda: self._element(node, at))
+        return self.builder.memoised((node, at), lambda: self._element(node, at))
 
     def know(self, access: Access, tile: Tile[Any]) -> None:
         """Record what the threads have computed together, so that none does it again alone."""

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from hlocc.codegen.builder import Value
-from hlocc.codegen.fragments import load_square, multiply_square
+from hlocc.codegen.fragments import load_square, multiply_square, store_square
 from hlocc.codegen.kernel import Kernel
 from hlocc.codegen.memory import SharedBuffer, barrier, shared_pointer, store
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.staging import finish_staging, start_staging, tile_buffer
-from hlocc.codegen.tile import Tile
+from hlocc.codegen.tile import Tile, points
 from hlocc.codegen.warpgroups import warpgroup_index
 from hlocc.codegen.wgmma import MatrixAccumulator, SharedMatrix, proxy_fence
 from hlocc.index.digits import hardware_digits, number, register_digit
@@ -77,11 +77,16 @@ def _squares(tiles: Tiles, columns: int) -> tuple[Digit, Digit, Expr, Expr, Expr
 def stash_result(k: Kernel, tiles: Tiles, totals: Sequence[Value], buffer: SharedBuffer) -> None:
     """Store a chunk of the result. Its values lie alike in the registers of mma.sync and of wgmma."""
     down, across, first_row, first_column, lane = _squares(tiles, tiles.chunk)
+    values = [convert(total, buffer.dtype) for total in totals]
+    if buffer.dtype.bytes == 2 and k.builder.options.target.has_stmatrix:
+        slot = (first_row + lane % FRAGMENT) * tiles.pitch + first_column + lane // FRAGMENT * 8
+        for i, square in enumerate(points((down, across))):
+            store_square(buffer.address(k.indices, slot, square), values[8 * i : 8 * i + 8])
+        return
     half, lower, pair = (register_digit(name, 2) for name in ("half", "lower", "pair"))
     row = first_row + lower.expr * 8 + lane // 4
     column = first_column + half.expr * 8 + lane % 4 * 2 + pair.expr
-    tile = Tile((down, across, half, lower, pair), [convert(total, buffer.dtype) for total in totals])
-    store(k.indices, buffer, row * tiles.pitch + column, tile)
+    store(k.indices, buffer, row * tiles.pitch + column, Tile((down, across, half, lower, pair), values))
 
 
 def _total_type(product: Product) -> DType:

@@ -5,6 +5,7 @@ from functools import reduce
 
 from hlocc.codegen.builder import Builder, Value, llvm_type
 from hlocc.codegen.scalar.convert import pack, unpack
+from hlocc.codegen.scalar.pairs import lane_of, pair_type
 from hlocc.ir.dtypes import DType
 
 WORD_TYPES = {1: DType.U16, 2: DType.U16, 4: DType.U32}  # By bytes. PTX has no 8-bit registers.
@@ -36,6 +37,10 @@ def from_words(words: Sequence[Value], dtype: DType, count: int) -> list[Value]:
     if dtype.bytes == 8:
         return [_vector(words[0].builder, pair, dtype) for pair in zip(words[::2], words[1::2])]
     share = count // len(words)
+    if share == 2 and dtype in (DType.F16, DType.BF16):
+        like = words[0].builder.constant(0.0, dtype)
+        pairs = [like.builder.define(f"bitcast {word} to {pair_type(like)}") for word in words]
+        return [lane_of(pair, position, like) for pair in pairs for position in (0, 1)]
     if dtype.bytes > 1:
         return [value for word in words for value in _elements(word, dtype, share)]
     shifted = [word >> 8 * i for word in words for i in range(share)]
@@ -47,8 +52,11 @@ def _vector(builder: Builder, values: Sequence[Value], dtype: DType) -> Value:
     if len(values) == 1:
         return values[0].bitcast(dtype)
     kind, vector = f"<{len(values)} x {llvm_type(values[0].dtype)}>", "poison"
-    for i, value in enumerate(values):
-        vector = builder.define(f"insertelement {kind} {vector}, {value}, i32 {i}")
+    if (first := values[0].lane) and [value.lane for value in values] == [(first.pair, 0), (first.pair, 1)]:
+        vector = first.pair
+    else:
+        for i, value in enumerate(values):
+            vector = builder.define(f"insertelement {kind} {vector}, {value}, i32 {i}")
     return builder.emit(f"bitcast {kind} {vector} to {llvm_type(dtype)}", dtype)
 
 

@@ -16,6 +16,7 @@ from hlocc.tiling.trace import trace, written
 THREADS = 256
 VECTOR_BYTES = 16
 UNROLLED_INSTRUCTIONS = 640  # Past this, unrolling only costs registers and time to compile.
+SPREAD_INSTRUCTIONS = 96  # While multiprocessors are idle, more than this is shared among more threads.
 UNROLLED_VECTORS = 8  # Loads in flight for each thread that are enough to hide their latency.
 
 
@@ -26,7 +27,7 @@ def plan_loop(region: Region, pieces: Sequence[Piece], options: Options, threads
     work = max(sum(instructions_of(node) for node in nodes if node in region), 1)
     busy = threads * options.target.multiprocessors
     vector = math.gcd(vector_width(region, pieces, size), size)
-    while vector > 1 and vector * work > UNROLLED_INSTRUCTIONS and size < vector * busy:
+    while vector > 1 and vector * work > SPREAD_INSTRUCTIONS and size < vector * busy:
         vector //= 2
     unroll = 1
     if not any(node.op.kind in FOLDS for node in nodes if node in region):

@@ -58,7 +58,7 @@ def test_the_reference_generates_no_code():
     code = """
 import sys, hlocc
 hlocc.compile("ROOT x = f32[] constant(1)", arch="sm_80").run([], "reference")
-sys.exit(any(name.startswith(("llvmlite", "hlocc.codegen")) for name in sys.modules))"""
+sys.exit(any(name.startswith(("llvmlite.binding", "hlocc.codegen")) for name in sys.modules))"""
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

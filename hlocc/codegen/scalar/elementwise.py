@@ -18,6 +18,7 @@ from hlocc.codegen.scalar.convert import (
 )
 from hlocc.codegen.scalar.floats import intrinsic
 from hlocc.codegen.scalar.minifloats import is_minifloat
+from hlocc.codegen.scalar.pairs import in_pairs
 from hlocc.diagnostics import InternalError
 from hlocc.frozen import frozen
 from hlocc.ir.attrs import Comparison, ReducePrecision
@@ -42,7 +43,17 @@ class Lowering:
 
 def _arithmetic(instruction: str) -> Routine:
     def emit(x: Value, y: Value) -> Value:
-        return x.builder.emit(f"{instruction} {'contract ' * x.builder.options.fast_math}{x}, {y.ref}", x.dtype)
+        opcode = f"{instruction} contract" if x.builder.options.fast_math else instruction
+        packed = in_pairs(lambda kind, a, b: f"{opcode} {kind} {a}, {b}", x, y)
+        return packed or x.builder.emit(f"{opcode} {x}, {y.ref}", x.dtype)
+
+    return emit
+
+
+def _extremum(name: str) -> Routine:
+    def emit(x: Value, y: Value) -> Value:
+        packed = in_pairs(lambda kind, a, b: f"call {kind} @llvm.{name}.v2{x.dtype}({kind} {a}, {kind} {b})", x, y)
+        return packed or intrinsic(name, x, y)
 
     return emit
 
@@ -60,8 +71,8 @@ LOWERINGS = {
     Op.FMA: Lowering(floats.fma, complexes.multiply_add, lambda a, b, c: integers.add(a * b, c), native=True),
     Op.NEGATE: Lowering(operator.neg, operator.neg, operator.neg, native=True),
     Op.ABS: Lowering(floats.absolute, complexes.modulus, integers.absolute, native=True),
-    Op.MAXIMUM: Lowering(partial(intrinsic, "maximum"), complexes.maximum, integers.maximum, native=True),
-    Op.MINIMUM: Lowering(partial(intrinsic, "minimum"), complexes.minimum, integers.minimum, native=True),
+    Op.MAXIMUM: Lowering(_extremum("maximum"), complexes.maximum, integers.maximum, native=True),
+    Op.MINIMUM: Lowering(_extremum("minimum"), complexes.minimum, integers.minimum, native=True),
     Op.DIVIDE: Lowering(_divide, complexes.divide, integers.divide),
     Op.REMAINDER: Lowering(algebraic.remainder, integer=integers.remainder),
     Op.POWER: Lowering(logarithm.power, complexes.power, integers.power),

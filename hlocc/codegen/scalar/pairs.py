@@ -1,0 +1,29 @@
+"""Two 16-bit floats in one register, on which one instruction works. Packing them is slow work to leave to ptxas."""
+
+from collections.abc import Callable
+
+from hlocc.codegen.builder import Lane, Value, llvm_type
+
+# The text of an operation on two vectors, given their type and their names.
+PairForm = Callable[[str, str, str], str]
+
+
+def pair_type(x: Value) -> str:
+    return f"<2 x {llvm_type(x.dtype)}>"
+
+
+def lane_of(pair: str, position: int, like: Value) -> Value:
+    value = like.builder.emit(f"extractelement {pair_type(like)} {pair}, i32 {position}", like.dtype)
+    value.lane = Lane(pair, position)
+    return value
+
+
+def in_pairs(form: PairForm, x: Value, y: Value) -> Value | None:
+    """The operation on whole pairs, if each operand is a constant or is at the same place in one."""
+    lane = x.lane or y.lane
+    if not lane or not all(
+        value.lane.position == lane.position if value.lane else value.is_constant for value in (x, y)
+    ):
+        return None
+    text = form(pair_type(x), *(value.lane.pair if value.lane else f"<{value}, {value}>" for value in (x, y)))
+    return lane_of(x.builder.memoised(text, lambda: x.builder.define(text)), lane.position, x)
