@@ -7,7 +7,7 @@ from dataclasses import replace
 from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, loop_digit, number, register_digit
 from hlocc.index.expr import Digit, Expr, Level, guards_of
-from hlocc.index.folds import Axis, Matmul
+from hlocc.index.folds import FOLDS, Axis, Matmul
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
@@ -20,7 +20,7 @@ from hlocc.tiling.operands import PANEL_BYTES, Staging, probe, stage
 from hlocc.tiling.precision import tensor_type
 from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Fetch, Part, Reads, Refusal, Step, Sweep
-from hlocc.tiling.tiles import ROW_PADDING, Engine, Problem, Tiles, choose_tiles
+from hlocc.tiling.tiles import ROW_PADDING, WIDEST_TILE, Engine, Problem, Tiles, choose_tiles
 from hlocc.tiling.trace import trace, written
 
 GROUPED_ROWS = 8  # Neighbouring blocks take this many tiles of a column, and so share their operands in L2.
@@ -83,6 +83,7 @@ def plan_product(region: Region, pieces: Sequence[Piece], options: Options) -> P
     node = products[0]
     if len(products) > 1:
         raise Refusal(f"'{node.name}' and '{products[1].name}' each need the tensor cores' pipeline to themselves")
+    _check_prologues(region, node)
     epilogue = find_epilogue(region, node, pieces)
     if epilogue is None:
         raise Refusal(f"the result of '{node.name}' is reduced, repeated or moved across the tiles that compute it")
@@ -103,6 +104,15 @@ def plan_product(region: Region, pieces: Sequence[Piece], options: Options) -> P
         problem = replace(problem, boxed=False)
         tiles = choose_tiles(problem, options)
     return _Block(epilogue, problem, tiles).staged(target)
+
+
+def _check_prologues(region: Region, node: Instruction) -> None:
+    matmul = Matmul.of(node)
+    for operand, other_side in zip(node.operands, (matmul.n, matmul.m)):
+        if other_side > WIDEST_TILE:
+            for inner in region.behind([operand]):
+                if inner.op.kind in FOLDS and inner in region:
+                    raise Refusal(f"'{inner.name}' would be computed again for each tile of '{node.name}'")
 
 
 class _Block:

@@ -19,6 +19,7 @@ from hlocc.tiling.operands import FRAGMENT_BYTES, PANEL_BYTES, Feed, suits_wgmma
 FRAGMENT = 16  # A warp's tile is made of squares of this side.
 ROW_PADDING = 8  # It keeps the rows of the result that a warp stores in different banks.
 WGMMA_ROWS = 64
+WIDEST_TILE = 256
 NARROW_WGMMA = 128  # Columns.
 MOST_PADDING = 1.2  # Of k, to a whole number of steps.
 BUSY_SHARE = 0.965  # Of the multiprocessors: 128 of 132 will do.
@@ -150,7 +151,7 @@ def _hopper_overhead_us(problem: Problem, tiles: Tiles, waves: int, target: Targ
 def _candidates(problem: Problem, target: Target) -> Iterator[Tiles]:
     dtype, narrowest = problem.dtype, FRAGMENT * problem.sections
     has_wgmma = target.has_wgmma and all(suits_wgmma(dtype, feed.k_major) for feed in (problem.left, problem.right))
-    for m, n in product((128, 64, 32, 16), (256, 128, 64, 32, 16)):
+    for m, n in product((128, 64, 32, 16), (WIDEST_TILE, 128, 64, 32, 16)):
         if m >= 2 * max(problem.m, FRAGMENT) or not narrowest <= n < 2 * max(problem.n, narrowest):
             continue
         if has_wgmma and m >= WGMMA_ROWS:

@@ -1,6 +1,7 @@
 """Merging neighbours, always the pair that saves the most time first."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import NamedTuple
@@ -13,8 +14,11 @@ from hlocc.tiling.cost import LAUNCH_US
 
 NEIGHBOURS = 6  # The most readers of one value that are considered together.
 SLIGHT = 0.05
+# A petty move is costly to plan and saves a launch at most. It is made without a look at its rivals, and a group that
+# has refused a few is offered no more.
 PETTY_US = 1.25 * LAUNCH_US
 COSTLY_TO_PLAN = 96  # Instructions.
+PATIENCE = 4
 SIBLING_BYTES = 4096  # A smaller shared operand is no reason to merge.
 
 
@@ -39,6 +43,7 @@ def merge_by_priority(groups: Groups, judge: Judge) -> None:
     # A group that has only taken in something slight stands for its former self, whose failed moves are not retried.
     ancestor: dict[Group, Group] = {}
     failed: set[tuple[bool, frozenset[Group]]] = set()
+    petty_failures: Counter[Group] = Counter()
 
     def consider(group: Group) -> None:
         for move in _moves(groups, group):
@@ -57,11 +62,16 @@ def merge_by_priority(groups: Groups, judge: Judge) -> None:
         if (new is None and lineage in failed) or not (move.copied or groups.can_merge(move.parts)):
             continue
         if new is None:
+            largest = max(old, key=lambda group: len(group.members))
+            is_petty = -priority < PETTY_US and sum([len(group.members) for group in old]) > COSTLY_TO_PLAN
+            if is_petty and petty_failures[largest] >= PATIENCE:
+                continue
             new = move.new(groups)
             if (saving := _saving(groups, judge, move, new)) <= 0:
                 failed.add(lineage)
+                petty_failures[largest] += is_petty
                 continue
-            if queue and queue[0][0] <= -saving and not _is_petty(-priority, new):
+            if queue and queue[0][0] <= -saving and not is_petty:
                 heapq.heappush(queue, (-saving, next(order), move, new))
                 continue
         groups.replace(old, new)
@@ -71,11 +81,6 @@ def merge_by_priority(groups: Groups, judge: Judge) -> None:
             if _work_us(slight) < SLIGHT * _work_us(main):
                 ancestor[merged] = ancestor.get(main, main)
             consider(merged)
-
-
-def _is_petty(best_saving: float, new: list[Group]) -> bool:
-    """Whether a move is made without a look at its rivals, which would cost much to plan and save a launch at most."""
-    return best_saving < PETTY_US and sum(len(group.members) for group in new) > COSTLY_TO_PLAN
 
 
 def _work_us(group: Group) -> float:
@@ -97,9 +102,14 @@ def _bytes(nodes: Iterable[Instruction]) -> int:
 
 
 def _saving(groups: Groups, judge: Judge, move: Move, new: list[Group]) -> float:
-    saving = sum(judge.time(groups, old) for old in move.old)
-    for merged in new:
-        if (saving := saving - judge.time(groups, merged)) <= 0:
+    if not move.copied:
+        return sum([judge.time(groups, part) for part in move.parts]) - judge.time(groups, new[0])
+    # A copy spares its taker the loading of one value at best, so the first bad one often settles it.
+    saving, spared = judge.time(groups, move.copied), _bytes(move.copied.owned) / judge.options.target.bytes_per_us
+    pairs = sorted(zip(move.parts, new), key=lambda pair: -judge.time(groups, pair[0]))
+    for done, (part, merged) in enumerate(pairs, 1):
+        saving += judge.time(groups, part) - judge.time(groups, merged)
+        if saving + (len(pairs) - done) * spared <= 0:
             break
     return saving
 

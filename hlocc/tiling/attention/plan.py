@@ -74,7 +74,9 @@ def _check_company(region: Region, chain: Chain, pieces: Sequence[Piece]) -> Non
         if node.op.kind is Kind.CONTRACTION and node in region and node not in dots:
             raise Refusal(f"'{node.name}' and the attention '{dots[0].name}' each need the tensor cores")
     for node in region.behind(dot.operands[1] for dot in dots):
-        if node in region and node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION) and chain.dims[1] > MOST_ROWS:
+        if node in region and node.op.kind is Kind.REDUCTION:
+            raise Refusal(f"'{node.name}' would hold up each step of the attention '{dots[0].name}'")
+        if node in region and node.op.kind is Kind.ELEMENTWISE and chain.dims[1] > MOST_ROWS:
             raise Refusal(f"'{node.name}' would be computed again for each band of rows of '{dots[0].name}'")
 
 
