@@ -13,6 +13,7 @@ from hlocc.collector import collector_paused
 from hlocc.diagnostics import Source
 from hlocc.frozen import frozen
 from hlocc.ir.graph import Module
+from hlocc.memo import forget_answers
 from hlocc.options import Options
 from hlocc.passes.manager import Observer, Pass, Step, run_passes
 from hlocc.program.executable import Executable
@@ -111,6 +112,7 @@ class Compilation:
             return self._recalled.executable
         plan = self.plan
         self.progress("compiling to PTX")
+        forget_answers()
         executable = replace(plan, ptx=self.kernels.ptx())
         if isinstance(self.source, Source) and self.options.cache:
             remember(self.source, self.options, Outcome(executable, self.warnings))

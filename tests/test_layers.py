@@ -8,7 +8,7 @@ from tests.support import ROOT
 
 PACKAGE = ROOT / "hlocc"
 LAYERS = [
-    *["version", "frozen", "diagnostics", "machine", "target", "options", "cache", "store", "collector"],
+    *["version", "frozen", "diagnostics", "machine", "target", "options", "cache", "store", "collector", "memo"],
     *["ir", "syntax", "reference", "index", "tiling", "passes", "program", "codegen", "lowering", "runtime", "sim"],
     *["devices", "remembered", "compiler", "api", "bridge", "__init__", "tools", "cli", "__main__"],
 ]

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import TypeVar, cast
 
 from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.tile import Point, Tile, registers
 from hlocc.index.expr import (
-    CACHE_SIZE,
     Atom,
     Digit,
     Expr,
@@ -24,6 +23,7 @@ from hlocc.index.expr import (
 )
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
+from hlocc.memo import memo
 
 T = TypeVar("T")
 Condition = Value | bool  # A bool where it is known at compile time.
@@ -39,7 +39,7 @@ def index_type(lo: int, hi: int) -> DType:
     return DType.S32 if lo >= -(2**31) and hi < 2**31 else DType.S64
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def _separate(value: Expr) -> tuple[Expr, tuple[tuple[Digit, int], ...], int]:
     """The part that needs instructions, and the register digits and the constant, which need none."""
     value = unguarded(value)

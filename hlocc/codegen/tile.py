@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 from hlocc.index.digits import at_level
 from hlocc.index.expr import Digit, Level, Term, digits_of
+from hlocc.memo import memo
 
 T = TypeVar("T")
 Point = Mapping[Digit, int]  # Digits that it leaves out are 0.
@@ -17,12 +17,12 @@ def registers(terms: Iterable[Term]) -> tuple[Digit, ...]:
     return _registers(tuple(terms))
 
 
-@lru_cache(4096)
+@memo
 def _registers(terms: tuple[Term, ...]) -> tuple[Digit, ...]:
     return at_level(digits_of(terms), Level.REGISTER)
 
 
-@lru_cache(4096)
+@memo
 def points(digits: tuple[Digit, ...]) -> tuple[Point, ...]:
     return tuple(dict(zip(digits, values)) for values in itertools.product(*(range(digit.size) for digit in digits)))
 

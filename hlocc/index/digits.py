@@ -2,26 +2,29 @@
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
 
-from hlocc.index.expr import CACHE_SIZE, Digit, Expr, Level, Within, linearize, unguarded
+from hlocc.index.expr import Digit, Expr, Level, Within, linearize, unguarded
+from hlocc.memo import memo
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def hardware_digits(level: Level, **sizes: int) -> tuple[Digit, ...]:
     """The digits of the block's or the thread's id, most significant first."""
     radices = list(sizes.values())
     return tuple(Digit.of(level, name, sizes[name], math.prod(radices[i + 1 :])) for i, name in enumerate(sizes))
 
 
+@memo
 def register_digit(name: str, size: int) -> Digit:
     return Digit.of(Level.REGISTER, name, size, 1)
 
 
+@memo
 def loop_digit(name: str, size: int) -> Digit:
     return Digit.of(Level.LOOP, name, size, 1)
 
 
+@memo
 def number(*digits: Digit) -> Expr:
     """The mixed-radix number with these digits, most significant first."""
     return linearize(tuple(digit.expr for digit in digits), tuple(digit.size for digit in digits))
@@ -52,7 +55,7 @@ def vector_run(offset: Expr, guards: Iterable[Within], limit: int) -> tuple[Digi
     return _vector_run(unguarded(offset), tuple(guards), limit)
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def _vector_run(offset: Expr, guards: tuple[Within, ...], limit: int) -> tuple[Digit | None, int]:
     for digit in at_level(offset.digits, Level.REGISTER):
         width = math.gcd(limit, _aligned_run(offset, digit))

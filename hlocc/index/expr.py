@@ -7,14 +7,13 @@ import math
 import zlib
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
-from functools import cached_property, lru_cache
-from operator import attrgetter
+from functools import cached_property
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
-from hlocc.ir.graph import Instruction, post_order
+from hlocc.ir.graph import Instruction
+from hlocc.memo import memo
 
-CACHE_SIZE = 1 << 16
 _INTERNED: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
 
 
@@ -26,7 +25,6 @@ class Term:
     digits: frozenset["Digit"]
     guards: tuple["Within", ...] = ()
     lookups: tuple["Lookup", ...] = ()
-    parts: tuple["Term", ...] = ()
     depth = 0  # Of parts within parts.
     order: int  # A hash of the form alone, so that terms sort alike in every run.
 
@@ -38,12 +36,16 @@ class Term:
         return term
 
     def _derive(self, parts: Iterable["Term"], *numbers: int) -> None:
-        self.parts = parts = tuple(parts)
-        self.depth = 1 + max([part.depth for part in parts], default=0)
-        self.digits = digits_of(parts)
-        self.guards = guards_of(parts)
-        self.lookups = tuple({lookup: None for part in parts for lookup in part.lookups})
-        self.order = hash((*numbers, *[part.order for part in parts]))
+        depth, orders = 0, list(numbers)
+        digits: frozenset[Digit] = frozenset()
+        guards: tuple[Within, ...] = ()
+        lookups: tuple[Lookup, ...] = ()
+        for part in parts:
+            depth, digits = max(depth, part.depth), digits | part.digits
+            guards, lookups = guards + part.guards, lookups + part.lookups
+            orders.append(part.order)
+        self.depth, self.digits, self.order = depth + 1, digits, hash(tuple(orders))
+        self.guards, self.lookups = guards and tuple(dict.fromkeys(guards)), lookups and tuple(dict.fromkeys(lookups))
 
 
 class Atom(Term):
@@ -127,9 +129,12 @@ class Lookup(Atom):
 class Expr(Term):
     def __init__(self, terms: tuple[tuple[Atom, int], ...], constant: int) -> None:
         self.terms, self.constant = terms, constant
-        self.lo = constant + sum(scale * (atom.lo if scale > 0 else atom.hi) for atom, scale in terms)
-        self.hi = constant + sum(scale * (atom.hi if scale > 0 else atom.lo) for atom, scale in terms)
-        self._derive((atom for atom, _ in terms), constant, *(scale for _, scale in terms))
+        self.lo = self.hi = constant
+        for atom, scale in terms:
+            self.lo += scale * (atom.lo if scale > 0 else atom.hi)
+            self.hi += scale * (atom.hi if scale > 0 else atom.lo)
+        atoms, scales = zip(*terms) if terms else ((), ())
+        self._derive(atoms, constant, *scales)
 
     def __add__(self, other: "Expr | int") -> "Expr":
         return _added(self, other)
@@ -169,7 +174,9 @@ ZERO = Expr.of((), 0)
 
 
 def _sum(scales: Mapping[Atom, int], constant: int) -> Expr:
-    terms = sorted((term for term in scales.items() if term[1]), key=lambda term: (-abs(term[1]), term[0].order))
+    terms = [term for term in scales.items() if term[1]]
+    if len(terms) > 1:
+        terms.sort(key=lambda term: (-abs(term[1]), term[0].order))
     return Expr.of(tuple(terms), constant)
 
 
@@ -183,16 +190,19 @@ def combination(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
     return _sum(scales, constant)
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def _added(value: Expr, other: Expr | int) -> Expr:
-    return combination([(value, 1)], other) if isinstance(other, int) else combination([(value, 1), (other, 1)])
+    if isinstance(other, int):
+        return Expr.of(value.terms, value.constant + other)
+    return combination([(value, 1), (other, 1)])
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def _scaled(value: Expr, factor: int) -> Expr:
     return combination([(value, factor)])
 
 
+@memo
 def _split(value: Expr, unit: int) -> tuple[Expr, Expr]:
     """High and low such that `value == high * unit + low`, with all evident multiples in high."""
     high = {atom: scale // unit for atom, scale in value.terms if scale % unit == 0}
@@ -213,7 +223,7 @@ def _split_at_factor(value: Expr, divisor: int) -> tuple[Expr, Expr, int] | None
     return None
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def _quotient(value: Expr, divisor: int) -> Expr:
     whole, rest = _split(value, divisor)
     if rest.hi < divisor:
@@ -229,7 +239,7 @@ def _quotient(value: Expr, divisor: int) -> Expr:
     return whole + Quotient.of(rest, divisor).expr
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def _remainder(value: Expr, divisor: int) -> Expr:
     _, rest = _split(value, divisor)
     if rest.hi < divisor:
@@ -259,22 +269,22 @@ def _rejoined(value: Expr) -> Expr | None:
     return None
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def linearize(at: Index, dims: tuple[int, ...]) -> Expr:
     """The row-major position of an index."""
-    position = combination((value, math.prod(dims[d + 1 :])) for d, value in enumerate(at))
+    position = combination([(value, math.prod(dims[d + 1 :])) for d, value in enumerate(at)])
     while joined := _rejoined(position):
         position = joined
     return position
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def delinearize(position: Expr, dims: tuple[int, ...]) -> Index:
     # The top digit is taken modulo its size too: bounds can be looser than the truth, and an index must be in range.
     return tuple(position // math.prod(dims[d + 1 :]) % size for d, size in enumerate(dims))
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def unguarded(value: Expr) -> Expr:
     """Equal to the value wherever its guards hold, and simplified across them."""
     if not value.guards:
@@ -293,21 +303,23 @@ def _unguarded_atom(atom: Atom) -> Expr:
     return atom.expr
 
 
-def evaluate(term: Term, values: Mapping[Digit, int]) -> int:
+def step_of(value: Expr, digit: Digit) -> int:
+    """How the value changes as the digit goes from 0 to 1, while other digits and all looked-up data are 0."""
+    return evaluate(value, ((digit, 1),)) - evaluate(value, ())
+
+
+@memo  # Each reshape uses its position several times, so a plain walk would be exponential.
+def evaluate(term: Term, point: tuple[tuple[Digit, int], ...]) -> int:
     """The value at a point, taking other digits and all looked-up data as 0."""
-    known: dict[Term, int] = {}  # Each reshape uses its position several times, so a walk would be exponential.
-    for inner in post_order([term], attrgetter("parts")):
-        match inner:
-            case Expr():
-                known[inner] = inner.constant + sum(scale * known[atom] for atom, scale in inner.terms)
-            case Digit():
-                known[inner] = values.get(inner, 0)
-            case Quotient():
-                known[inner] = known[inner.dividend] // inner.divisor
-            case Remainder():
-                known[inner] = known[inner.dividend] % inner.divisor
-            case Within():
-                known[inner] = known[inner.value]
-            case _:
-                known[inner] = 0
-    return known[term]
+    match term:
+        case Expr():
+            return term.constant + sum([scale * evaluate(atom, point) for atom, scale in term.terms])
+        case Digit():
+            return dict(point).get(term, 0)
+        case Quotient():
+            return evaluate(term.dividend, point) // term.divisor
+        case Remainder():
+            return evaluate(term.dividend, point) % term.divisor
+        case Within():
+            return evaluate(term.value, point)
+    return 0

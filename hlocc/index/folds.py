@@ -1,7 +1,6 @@
 """Reductions, windows, dots and convolutions as one thing: each result element folds a run of positions."""
 
 import math
-from dataclasses import replace
 
 from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, loop_digit, number, register_digit
@@ -12,6 +11,7 @@ from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import reducer_op
+from hlocc.memo import memo
 
 FOLDS = (Kind.REDUCTION, Kind.CONTRACTION)
 SERIAL_TILE = 64  # The most elements that a thread reads in one step of a fold of its own.
@@ -29,6 +29,7 @@ def initial_values(node: Instruction) -> tuple[Instruction, ...]:
     return node.operands[len(folded_operands(node)) :]
 
 
+@memo
 def folded_dims(node: Instruction) -> tuple[int, ...]:
     """The sizes of the digits of a position."""
     match node.attrs:
@@ -43,10 +44,12 @@ def folded_dims(node: Instruction) -> tuple[int, ...]:
     raise AssertionError(f"{node} folds nothing")
 
 
+@memo
 def fold_size(node: Instruction) -> int:
     return math.prod(folded_dims(node))
 
 
+@memo
 def fold_accesses(node: Instruction, at: Index, position: Expr) -> list[Access]:
     """The element of each folded operand at a position. Where any of their guards fails, the position is skipped."""
     inner = delinearize(position, folded_dims(node))
@@ -143,6 +146,7 @@ class Matmul:
     images_minor: bool = False  # Whether a convolution's rows go through all images before the next pixel.
 
     @staticmethod
+    @memo
     def of(node: Instruction) -> "Matmul":
         if isinstance(conv := node.attrs, Convolution):
             groups = conv.feature_group_count * conv.batch_group_count
@@ -152,8 +156,9 @@ class Matmul:
         return Matmul(node, batch, m, n, fold_size(node))
 
     def transposed(self) -> "Matmul":
-        return replace(self, m=self.n, n=self.m, swapped=not self.swapped)
+        return Matmul(self.node, self.batch, self.n, self.m, self.k, not self.swapped, self.images_minor)
 
+    @memo
     def result_index(self, batch: Expr, row: Expr, column: Expr) -> Index:
         if self.swapped:
             return self.transposed().result_index(batch, column, row)
@@ -173,12 +178,14 @@ class Matmul:
         return self.transposed().left(batch, column, position)
 
 
+@memo
 def _dot_result_dims(node: Instruction) -> tuple[tuple[int, ...], ...]:
     dot, dims = node.attrs_as(Dot), node.shape.dims
     batch_end, rows_end = len(dot.lhs_batch_dims), node.operands[0].shape.rank - len(dot.lhs_contracting_dims)
     return dims[:batch_end], dims[batch_end:rows_end], dims[rows_end:]
 
 
+@memo
 def kept_minor_size(node: Instruction) -> int:
     """How many neighbouring result elements read neighbouring memory: 1 if the fold itself runs along memory."""
     dims = node.operands[0].shape.dims

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
-from hlocc.index.expr import CACHE_SIZE, ZERO, Expr, Index, Lookup, Within, delinearize, guards_of, linearize
+from hlocc.index.expr import ZERO, Expr, Index, Lookup, Within, delinearize, guards_of, linearize
 from hlocc.ir.attrs import Dims, Gather, Padding, Slice
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import scalar_constant
+from hlocc.memo import memo
 
 
 class Access(NamedTuple):
@@ -127,7 +127,7 @@ def _gathered(node: Instruction, gather: Gather, at: Index) -> Index:
     return tuple(index)
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def reshaped(at: Index, dims: tuple[int, ...], new_dims: tuple[int, ...]) -> Index:
     """The index of the same row-major position in other dimensions. Those that a reshape keeps apart stay apart."""
     index: list[Expr] = []

@@ -1,6 +1,6 @@
 """The instruction graph. It is immutable, and nodes are equal only to themselves."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -8,12 +8,14 @@ from typing import Any, TypeVar
 from hlocc.diagnostics import Span
 from hlocc.frozen import frozen
 from hlocc.ir.attrs import NO_ATTRS, Alias, Attrs, CustomCall
-from hlocc.ir.ops import Kind, Op
+from hlocc.ir.ops import Kind, Op, ops_of
 from hlocc.ir.shapes import Shape
 
 A = TypeVar("A", bound=Attrs)
 T = TypeVar("T")
 Extras = tuple[tuple[str, str], ...]  # Attributes with no typed record, such as metadata: key and text as written.
+
+_ACTING = ops_of(Kind.EFFECT) | {Op.CUSTOM_CALL}
 
 
 @frozen(eq=False)
@@ -29,10 +31,12 @@ class Instruction:
     after: tuple["Instruction", ...] = field(default=(), kw_only=True)  # Control predecessors.
 
     def replace(self, **changes: Any) -> "Instruction":
-        return replace(self, **changes)
+        copy = self.with_inputs(self.operands, self.after)
+        for name, value in changes.items():
+            setattr(copy, name, value)
+        return copy
 
     def with_inputs(self, operands: tuple["Instruction", ...], after: tuple["Instruction", ...] = ()) -> "Instruction":
-        """The commonest copy, which `replace` would make more slowly."""
         return Instruction(
             self.op,
             operands,
@@ -61,9 +65,9 @@ class Instruction:
     @property
     def has_effect(self) -> bool:
         """Whether it must run, once and in order, even if nothing uses its result."""
-        if isinstance(self.attrs, CustomCall) and self.attrs.custom_call_has_side_effect:
+        if self.op in _ACTING and (not isinstance(self.attrs, CustomCall) or self.attrs.custom_call_has_side_effect):
             return True
-        return self.op.kind is Kind.EFFECT or (bool(self.calls) and any(callee.effects for callee in self.calls))
+        return bool(self.calls) and any(callee.effects for callee in self.calls)
 
     def __repr__(self) -> str:
         return f"{self.name} = {self.shape} {self.op}({', '.join(operand.name for operand in self.operands)})"
@@ -85,15 +89,24 @@ class Computation:
         return Computation(name, tuple(parameters), root, tuple(post_order([*parameters, *effects, root], _inputs)))
 
     @cached_property
+    def ops(self) -> frozenset[Op]:
+        return frozenset([node.op for node in self.instructions])
+
+    @cached_property
+    def callers(self) -> list[Instruction]:
+        return [node for node in self.instructions if node.calls]
+
+    @cached_property
     def effects(self) -> tuple[Instruction, ...]:
-        return tuple(node for node in self.instructions if node.has_effect)
+        candidates = self.callers if self.ops.isdisjoint(_ACTING) else self.instructions
+        return tuple([node for node in candidates if (node.calls or node.op in _ACTING) and node.has_effect])
 
     @cached_property
     def users(self) -> dict[Instruction, list[Instruction]]:
         """The distinct users of each instruction, in order."""
         users: dict[Instruction, list[Instruction]] = {node: [] for node in self.instructions}
         for node in self.instructions:
-            for operand in dict.fromkeys(node.operands):
+            for operand in node.operands if len(node.operands) < 2 else dict.fromkeys(node.operands):
                 users[operand].append(node)
         return users
 
@@ -119,7 +132,7 @@ class Module:
     @cached_property
     def computations(self) -> tuple[Computation, ...]:
         """All that the entry reaches, callees before callers."""
-        return tuple(post_order([self.entry], lambda c: [callee for node in c.instructions for callee in node.calls]))
+        return tuple(post_order([self.entry], lambda c: [callee for node in c.callers for callee in node.calls]))
 
     def replace(self, **changes: Any) -> "Module":
         return replace(self, **changes)
@@ -138,17 +151,19 @@ def post_order(roots: Iterable[T], inputs: Callable[[T], Iterable[T]]) -> list[T
     """Everything that the roots reach, each after its inputs. It does not recurse: real chains are thousands deep."""
     order: list[T] = []
     seen: set[T] = set()
-    path: list[T] = []
-    pending = [iter(roots)]
-    while pending:
-        for item in pending[-1]:
+    path: list[tuple[T, Iterator[T]]] = []  # Each item that waits for its inputs, and what comes after it.
+    pending = iter(roots)
+    while True:
+        for item in pending:
             if item not in seen:
                 seen.add(item)
-                path.append(item)
-                pending.append(iter(inputs(item)))
-                break
+                if needed := inputs(item):
+                    path.append((item, pending))
+                    pending = iter(needed)
+                    break
+                order.append(item)
         else:
-            pending.pop()
-            if path:
-                order.append(path.pop())
-    return order
+            if not path:
+                return order
+            item, pending = path.pop()
+            order.append(item)

@@ -194,3 +194,7 @@ class Op(Enum):
 
 
 OPS = {op.spelling: op for op in Op}
+
+
+def ops_of(*kinds: Kind) -> frozenset[Op]:
+    return frozenset(op for op in Op if op.kind in kinds)

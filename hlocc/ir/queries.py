@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from hlocc.ir.attrs import Array, Literal, Parameter
 from hlocc.ir.graph import Computation, Instruction
-from hlocc.ir.ops import Kind, Op
+from hlocc.ir.ops import Kind, Op, ops_of
 
 COMMUTATIVE = frozenset({Op.ADD, Op.AND, Op.MAXIMUM, Op.MINIMUM, Op.MULHI, Op.MULTIPLY, Op.OR, Op.XOR})
 CUBLAS = "cublas"  # On a fusion that is one call of cuBLASLt.
@@ -14,6 +14,7 @@ UNSCALED = "unscaled"  # Marks an inverse FFT that does not divide by the length
 
 SEED = "seed"  # Marks a fusion that is spelt for its planner, and that the fusion pass may add to.
 
+_SEEN_THROUGH = ops_of(Kind.REINDEX) | {Op.COPY}
 _SHAPED_BY_EXTRAS = (Op.CUSTOM_CALL, Op.FFT, Op.SORT)  # What they do is partly in attributes with no typed record.
 _TRIP_COUNT = re.compile(r'known_trip_count\\?"\s*:\s*\{\s*\\?"n\\?"\s*:\s*\\?"?(\d+)')
 _keys: WeakKeyDictionary[Computation, Hashable] = WeakKeyDictionary()
@@ -32,9 +33,11 @@ def scalar_constant(node: Instruction, fusion: Instruction | None = None) -> Arr
     If the node is inside `fusion`, a parameter is followed to the fusion's operand.
     """
     while True:
-        if node.op.kind is Kind.REINDEX or node.op is Op.COPY:
+        if node.op in _SEEN_THROUGH:
             node = node.operands[0]
-        elif node.op is Op.PARAMETER and fusion:
+        elif node.operands:
+            return None
+        elif fusion and node.op is Op.PARAMETER:
             node, fusion = fusion.operands[node.attrs_as(Parameter).number], None
         else:
             array = constant_array(node)

@@ -11,6 +11,8 @@ Rewrite = Callable[[Instruction], Instruction | None]
 
 def relinked(node: Instruction, new: Mapping[Instruction, Instruction]) -> Instruction:
     """The node with its operands and control predecessors replaced as `new` says."""
+    if not node.after and new.keys().isdisjoint(node.operands):
+        return node
     operands = tuple(map(new.get, node.operands, node.operands))
     after = node.after and tuple(map(new.get, node.after, node.after))
     return node if operands == node.operands and after == node.after else node.with_inputs(operands, after)
@@ -29,11 +31,12 @@ def rebuild(computation: Computation, rewrite: Rewrite) -> Computation:
             new[node] = current
     if not new:
         return computation
-    # A replacement may bring in effects of its own, and the one for an effect may have none.
-    everything = post_order([new.get(node, node) for node in computation.instructions], lambda node: node.operands)
     parameters = [new.get(parameter, parameter) for parameter in computation.parameters]
-    effects = [node for node in everything if node.has_effect]
-    rebuilt = Computation.of(computation.name, parameters, new.get(computation.root, computation.root), effects)
+    root = new.get(computation.root, computation.root)
+    if computation.effects or (rebuilt := Computation.of(computation.name, parameters, root)).effects:
+        # A replacement may bring in effects of its own, and the one for an effect may have none.
+        everything = post_order([new.get(node, node) for node in computation.instructions], lambda node: node.operands)
+        rebuilt = Computation.of(computation.name, parameters, root, [node for node in everything if node.has_effect])
     return replace(rebuilt, extras=computation.extras) if computation.extras else rebuilt
 
 
@@ -45,23 +48,22 @@ def map_computations(
     """Transform the entry and what it reaches through callers that `enter` accepts, callees first."""
 
     def callees(computation: Computation) -> list[Computation]:
-        return [callee for node in computation.instructions if node.calls and enter(node) for callee in node.calls]
+        return [callee for node in computation.callers if enter(node) for callee in node.calls]
 
     done: dict[Computation, Computation] = {}
     for computation in post_order([module.entry], callees):
-        new: dict[Instruction, Instruction] = {}
-        for node in computation.instructions:
-            current = relinked(node, new) if new else node
-            if node.calls and enter(node) and (calls := tuple(done[callee] for callee in node.calls)) != node.calls:
-                current = current.replace(calls=calls)
-            if current is not node:
-                new[node] = current
-        updated = computation
-        if new:
-            instructions = tuple(new.get(node, node) for node in computation.instructions)
-            updated = replace(computation, root=new.get(computation.root, computation.root), instructions=instructions)
-        done[computation] = transform(updated)
+        calls = {node: tuple([done[callee] for callee in node.calls]) for node in filter(enter, computation.callers)}
+        changed = {node: new for node, new in calls.items() if new != node.calls}
+        done[computation] = transform(_with_calls(computation, changed) if changed else computation)
     return module if done[module.entry] is module.entry else module.replace(entry=done[module.entry])
+
+
+def _with_calls(computation: Computation, calls: Mapping[Instruction, tuple[Computation, ...]]) -> Computation:
+    new: dict[Instruction, Instruction] = {}
+    for node in computation.instructions:
+        current = relinked(node, new)
+        new[node] = current.replace(calls=calls[node]) if node in calls else current
+    return replace(computation, root=new[computation.root], instructions=tuple(new.values()))
 
 
 def runs_launches(caller: Instruction) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType, Family
@@ -75,21 +75,23 @@ class Shape:
         return self.is_array and self.size == 1
 
     def with_dtype(self, dtype: DType) -> "Shape":
-        return Shape(dtype, self.dims, self.layout, self.dynamic, self.elements)
+        return self if dtype is self.dtype else Shape(dtype, self.dims, self.layout, self.dynamic, self.elements)
 
     def with_dims(self, dims: Iterable[int]) -> "Shape":
-        return Shape(self.dtype, tuple(dims))
+        return _row_major(self.dtype, tuple(dims))
 
     def without_layout(self) -> "Shape":
         if self.is_tuple:
             return Shape.tuple_of(element.without_layout() for element in self.elements)
-        return replace(self, layout=None) if self.layout else self
+        if not self.layout:
+            return self
+        return replace(self, layout=None) if self.dynamic else _row_major(self.dtype, self.dims)
 
     def compatible(self, other: "Shape") -> bool:
         """Equal, but for layouts and for which dimensions are dynamic."""
         if self.dtype is not other.dtype or self.dims != other.dims or len(self.elements) != len(other.elements):
             return False
-        return all(a.compatible(b) for a, b in zip(self.elements, other.elements))
+        return not self.elements or all(map(Shape.compatible, self.elements, other.elements))
 
     def at(self, index: ShapeIndex) -> "Shape":
         shape = self
@@ -106,7 +108,7 @@ class Shape:
                 yield (position, *index), leaf
 
     def arrays(self) -> list["Shape"]:
-        return [leaf for _, leaf in self.leaves() if leaf.is_array]
+        return [self] if self.is_array else [leaf for _, leaf in self.leaves() if leaf.is_array]
 
     def __str__(self) -> str:
         if self.is_tuple:
@@ -115,6 +117,12 @@ class Shape:
             "?" if size < 0 else f"<={size}" if d in self.dynamic else str(size) for d, size in enumerate(self.dims)
         )
         return f"{self.dtype}[{','.join(dims)}]{self.layout or ''}"
+
+
+@lru_cache(4096)
+def _row_major(dtype: DType, dims: tuple[int, ...]) -> Shape:
+    """Equal shapes that are one object work out their properties once, and compare at once."""
+    return Shape(dtype, dims)
 
 
 TOKEN = Shape(DType.TOKEN)

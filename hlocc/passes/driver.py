@@ -39,9 +39,9 @@ ContextRewrite = Callable[[Instruction, Context], Instruction | None]
 class Rule:
     name: str
     ops: tuple[Op, ...]
-    apply: ContextRewrite
+    apply: Callable[..., Instruction | None]
     fast_math: bool = False  # Whether it can change a floating-point result.
-    in_context: bool = False  # Whether it may come to apply to an instruction that has not changed.
+    in_context: bool = False  # Whether it takes a `Context`, and so may come to apply to what has not changed.
 
 
 def rule(*ops: Op, fast_math: bool = False) -> Callable[[Rewrite], Rule]:
@@ -50,7 +50,7 @@ def rule(*ops: Op, fast_math: bool = False) -> Callable[[Rewrite], Rule]:
     No rule applies to the operands any more, and the result is not an empty array. Rules are then applied to the
     replacement, so it need not be in its simplest form.
     """
-    return lambda function: Rule(function.__name__, ops, lambda node, context: function(node), fast_math)
+    return lambda function: Rule(function.__name__, ops, function, fast_math)
 
 
 def rule_in_context(*ops: Op) -> Callable[[ContextRewrite], Rule]:
@@ -77,7 +77,7 @@ def apply_rules(module: Module, rules: Iterable[Rule], options: Options) -> Modu
                 table[op].append(candidate)
 
     def to_fixed_point(computation: Computation) -> Computation:
-        if not any(node.op in table for node in computation.instructions) or not is_regular(computation):
+        if computation.ops.isdisjoint(table) or not is_regular(computation):
             return computation
         # One sweep does it all, except for what an instruction's losing its other users makes possible.
         tried: set[Instruction] = set()
@@ -97,6 +97,7 @@ class _Sweep:
         self.computation, self.table = computation, table
         self.tried = tried  # What no rule has applied to, in this sweep or an earlier one.
         self.budget = REWRITES_PER_INSTRUCTION * len(computation.instructions)
+        self.is_changed = False
         self.settled: dict[Instruction, Instruction] = {}  # The final form of each instruction, old or new.
         self.uses = dict.fromkeys(computation.instructions, 0)
         for node in computation.instructions:
@@ -107,19 +108,21 @@ class _Sweep:
         self.context = Context(options, self.uses)
 
     def run(self) -> Computation:
-        old, budget = self.computation, self.budget
+        old = self.computation
         for node in old.instructions:
             self._settle(node)
-        if self.budget == budget:
+        if not self.is_changed:
             return old
         behind_effects = post_order([self.settled[node] for node in old.effects], lambda node: node.operands)
         effects = [node for node in behind_effects if node.has_effect]
         return replace(Computation.of(old.name, old.parameters, self.settled[old.root], effects), extras=old.extras)
 
     def _settle(self, start: Instruction) -> None:
+        """The start's operands are settled already. Those of a replacement may be new."""
         settled = self.settled
-        replacements: dict[Instruction, Instruction] = {}
-        stack = [start]
+        if not (first := self._try(start)):
+            return
+        replacements, stack = {start: first}, [start, first]
         while stack:
             node = stack[-1]
             if node in settled:
@@ -128,23 +131,32 @@ class _Sweep:
                 settled[node] = settled[replacements[node]]
             elif new_operands := [operand for operand in node.operands if operand not in settled]:
                 stack.extend(build.inherit(operand, node) for operand in new_operands)
-            else:
-                current = relink(node, settled)
-                self.uses[current] = self.uses[node]
-                if replacement := self._rewrite(current):
-                    self._move_uses(current, replacement)
-                    replacements[node] = build.inherit(replacement, current)
-                    stack.append(replacement)
-                else:
-                    settled[node] = settled[current] = current
-                    stack.pop()
+            elif replacement := self._try(node):
+                replacements[node] = replacement
+                stack.append(replacement)
+
+    def _try(self, node: Instruction) -> Instruction | None:
+        """What replaces a node whose operands are settled. If nothing does, it is settled too."""
+        current = relink(node, self.settled) if self.is_changed else node
+        if current is not node:
+            self.uses[current] = self.uses[node]
+        if node.op in self.table and (replacement := self._rewrite(current)):
+            self._move_uses(current, replacement)
+            self.is_changed = True
+            return build.inherit(replacement, current)
+        self.settled[node] = self.settled[current] = current
+        return None
 
     def _rewrite(self, node: Instruction) -> Instruction | None:
         if 0 in node.shape.dims:
             return None
         is_new = node not in self.tried
-        for candidate in self.table.get(node.op, ()):
-            if (is_new or candidate.in_context) and (replacement := candidate.apply(node, self.context)):
+        for candidate in self.table[node.op]:
+            if candidate.in_context:
+                replacement = candidate.apply(node, self.context)
+            else:
+                replacement = candidate.apply(node) if is_new else None
+            if replacement:
                 assert replacement.shape.compatible(node.shape), f"{candidate.name} made {replacement} of {node}"
                 self.budget -= 1
                 if self.budget < 0:

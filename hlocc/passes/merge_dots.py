@@ -86,17 +86,21 @@ def _siblings(computation: Computation, shared: int, target: Target) -> list[lis
     A dot's depth is the most dots on any path to it, with a step for each effect too. Dots of one depth do not depend
     on each other, and merging them makes no cycle and reorders no effects.
     """
+    dots = {node for node in computation.instructions if node.op is Op.DOT}
+    small = {dot for dot in dots if _is_small_dot(dot, target)}
+    if len({dot.operands[shared] for dot in small}) == len(small):
+        return []
     depths: dict[Instruction, int] = {}
     deepest = 0
     candidates: dict[Hashable, list[Instruction]] = defaultdict(list)
     for node in computation.instructions:
-        depth = max((depths[x] for x in node.operands + node.after), default=0) + (node.op is Op.DOT)
+        depth = max(map(depths.__getitem__, node.operands + node.after), default=0) + (node in dots)
         depths[node] = deepest + 1 if computation.effects and node.has_effect else depth
         deepest = max(deepest, depths[node])
-        if _is_small_dot(node, target) and (other := sides(node)[1 - shared]).free:
+        if node in small and (other := sides(node)[1 - shared]).free:
             key = node.operands[shared], node.attrs, node.shape.dtype, _outline(other, other.free[0]), depth
             candidates[key].append(node)
-    groups = (dots[i : i + MAX_PARTS] for dots in candidates.values() for i in range(0, len(dots), MAX_PARTS))
+    groups = (like[i : i + MAX_PARTS] for like in candidates.values() for i in range(0, len(like), MAX_PARTS))
     return [group for group in groups if len(group) > 1]
 
 

@@ -10,7 +10,7 @@ from hlocc.ir.rewrite import relinked
 def relink(node: Instruction, new: Mapping[Instruction, Instruction]) -> Instruction:
     """As `relinked`, and a bitcast keeps its meaning. It alone reads a layout, so passes need not keep any other."""
     current = relinked(node, new)
-    if node.op is not Op.BITCAST or current is node:
+    if current is node or node.op is not Op.BITCAST:
         return current
     [before], [now] = node.operands, current.operands
     if now.shape.minor_to_major == before.shape.minor_to_major:

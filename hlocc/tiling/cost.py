@@ -5,19 +5,19 @@ Its constants come from data sheets. None has been fitted to a GPU.
 
 import math
 from collections import defaultdict
-from functools import lru_cache
 
 from hlocc.frozen import frozen
-from hlocc.index.expr import CACHE_SIZE, Expr, Level, Quotient, Remainder, digits_of, evaluate
+from hlocc.index.expr import Expr, Level, Quotient, Remainder, step_of
 from hlocc.index.folds import FOLDS
 from hlocc.index.moves import Access
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
+from hlocc.memo import memo
 from hlocc.target import Target
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Part, Schedule, writes_of
-from hlocc.tiling.trace import extent
+from hlocc.tiling.trace import extents
 
 LAUNCH_US = 2.0
 LOAD_LATENCY_US = 0.3
@@ -37,7 +37,7 @@ INSTRUCTIONS = {
 SLOWDOWN = {DType.F64: 3, DType.C64: 5, DType.C128: 15}
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def instructions_of(node: Instruction) -> int:
     """Roughly, for one element, or for one position of a fold."""
     if node.op.kind is Kind.REINDEX:
@@ -112,24 +112,34 @@ def _instructions(region: Region, part: Part) -> tuple[int, int, int]:
     """What one thread executes, the length of its code, and the most iterations that any of it runs for."""
     executed, size = part.instructions, 0
     iterations = 1
+    inside = region.position
     for access, needs in part.reads.items():
-        node = access.node
-        if node not in region:
-            each = 1 + _divisions(access.offset)
-        elif not (each := instructions_of(node)) or (node.op.kind is Kind.CONTRACTION and part.tensor_us):
+        node, at, _ = access
+        if node not in inside:
+            code, repeats = _load_instructions(access)
+        elif not (each := instructions_of(node)):
             continue
-        if node.op.kind in FOLDS and node in region:
-            access = Access(node, tuple(i for need in (access, *needs) for i in need.at))
-        unrolled, repeats = extent(access, Level.REGISTER), extent(access, Level.LOOP)
-        if node not in region:
-            unrolled = max(unrolled * node.shape.dtype.bytes // 16, 1) if each == 1 else unrolled
-        size += each * unrolled
-        executed += each * unrolled * repeats
+        else:
+            if node.op.kind in FOLDS:
+                if node.op.kind is Kind.CONTRACTION and part.tensor_us:
+                    continue
+                at = tuple([i for need in (access, *needs) for i in need.at])
+            unrolled, repeats = extents(at)
+            code = each * unrolled
+        size += code
+        executed += code * repeats
         iterations = max(iterations, repeats)
     return executed, size, iterations
 
 
-@lru_cache(CACHE_SIZE)
+@memo
+def _load_instructions(load: Access) -> tuple[int, int]:
+    """The length of its code, and how often that runs."""
+    unrolled, repeats = extents(load.at)
+    divisions = _divisions(load.offset)
+    return (1 + divisions) * unrolled if divisions else max(unrolled * load.node.shape.dtype.bytes // 16, 1), repeats
+
+
 def _divisions(offset: Expr) -> int:
     """Instructions to divide anew for each element."""
     divisions = [atom for atom, _ in offset.terms if isinstance(atom, Quotient | Remainder)]
@@ -139,8 +149,8 @@ def _divisions(offset: Expr) -> int:
 def _traffic(region: Region, part: Part) -> tuple[float, float]:
     """Bytes that the part moves to and from device memory, and that one block moves through the cache."""
     touched: dict[object, float] = defaultdict(float)
-    block_bytes = 0.0
-    loads = [(access.node, access.node.shape, access.offset) for access in part.reads if access.node not in region]
+    block_bytes, inside = 0.0, region.position
+    loads = [(access.node, access.node.shape, access.offset) for access in part.reads if access.node not in inside]
     stores = [(write.output, region.outputs[write.output].shape, write.offset) for write in writes_of(part)]
     for buffer, shape, offset in (*loads, *stores):
         width = shape.dtype.bytes
@@ -150,7 +160,7 @@ def _traffic(region: Region, part: Part) -> tuple[float, float]:
     return sum(touched.values()), block_bytes
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def _elements(offset: Expr) -> tuple[float, float]:
     """How many an access reaches in the whole grid, and in one block."""
     share = math.prod(min(guard.size / (guard.value.hi - guard.value.lo + 1), 1) for guard in offset.guards)
@@ -158,13 +168,12 @@ def _elements(offset: Expr) -> tuple[float, float]:
     return share * math.prod(digit.size for digit in offset.digits), share * in_block
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def _waste(offset: Expr, width: int) -> float:
     """Bytes in the sectors that a block's access touches, for each byte that it wants."""
-    origin = evaluate(offset, {})
-    local = [digit for digit in digits_of([offset]) if digit.level in (Level.THREAD, Level.REGISTER)]
+    local = [digit for digit in offset.digits if digit.level in (Level.THREAD, Level.REGISTER)]
     run = 1
-    for step, size in sorted((abs(evaluate(offset, {digit: 1}) - origin), digit.size) for digit in local):
+    for step, size in sorted((abs(step_of(offset, digit)), digit.size) for digit in local):
         if step > run:
             return min(max(SECTOR_BYTES / (run * width), 1), CACHED_WASTE * L2_SPEEDUP)
         run = max(run, step * size)

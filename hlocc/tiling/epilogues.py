@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from hlocc.frozen import frozen
 from hlocc.index.digits import hardware_digits
-from hlocc.index.expr import Expr, Index, Level, Within, evaluate
+from hlocc.index.expr import Expr, Index, Level, Within, step_of
 from hlocc.index.folds import Matmul
 from hlocc.index.moves import reshaped
 from hlocc.ir.attrs import Dims, Slice
@@ -52,7 +52,7 @@ def find_epilogue(region: Region, node: Instruction, pieces: Sequence[Piece]) ->
         taken = tuple(piece for piece in pieces if piece.node in at and piece.size * sections == node.shape.size)
         if taken:
             offset = taken[0].write(at[taken[0].node]).offset
-            rows_are_minor = evaluate(offset, {row: 1}) - evaluate(offset, {}) == 1
+            rows_are_minor = step_of(offset, row) == 1
             return Epilogue(
                 region, matmul.transposed() if rows_are_minor and sections == 1 else matmul, sections, taken
             )

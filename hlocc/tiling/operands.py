@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 
 from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, number, register_digit, vector_run
-from hlocc.index.expr import ZERO, Expr, Level, Within, delinearize, digits_of, evaluate, guards_of
+from hlocc.index.expr import ZERO, Expr, Level, Within, delinearize, digits_of, guards_of, step_of
 from hlocc.index.folds import Axis, Matmul
 from hlocc.index.moves import Access, alternatives
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
+from hlocc.memo import memo
 from hlocc.tiling.loops import VECTOR_BYTES
 from hlocc.tiling.region import Region
 from hlocc.tiling.trace import trace
@@ -98,7 +98,7 @@ def probe(region: Region, matmul: Matmul, dtype: DType, section: int | None = No
     return _probe(tuple(node for node in region.behind([operand]) if node in region), matmul, dtype, section)
 
 
-@lru_cache(1024)
+@memo
 def _probe(prologue: tuple[Instruction, ...], matmul: Matmul, dtype: DType, section: int | None) -> Feed:
     """The rest of the region does not matter, so the answer serves while an epilogue grows."""
     region = Region.of_nodes(prologue)
@@ -118,7 +118,7 @@ def _probe(prologue: tuple[Instruction, ...], matmul: Matmul, dtype: DType, sect
 
     def runs_along_memory(k_major: bool) -> bool:
         offsets = [load.offset for load in loads(read(k_major, 2))[:1]]
-        return any(evaluate(x, {register_digit("vector", 2): 1}) - evaluate(x, {}) == 1 for x in offsets)
+        return any(step_of(x, register_digit("vector", 2)) == 1 for x in offsets)
 
     # 8-bit fragments cannot be transposed as they are loaded.
     k_major = dtype.bytes == 1 or runs_along_memory(True) or not runs_along_memory(False)
@@ -153,24 +153,31 @@ def sources_of(region: Region, access: Access) -> list[Access] | None:
     return sources
 
 
+@memo
+def _spread(name: str, layout: TileLayout, vector: int, threads: int) -> tuple[Expr, Expr, Expr, tuple[Within, ...]]:
+    """A thread's places in the tile, along its side and along k; their slots; and whether it has any."""
+    vectors = layout.side * layout.depth // vector
+    (thread,) = hardware_digits(Level.THREAD, thread=threads)
+    share = number(register_digit(f"{name}_unroll", ceil_div(vectors, threads)), thread).within(vectors)
+    lanes = layout.panel_width // vector
+    panel, row, lane = delinearize(share, (vectors // (layout.rows * lanes), layout.rows, lanes))
+    column = panel * layout.panel_width + lane * vector + register_digit(f"{name}_vector", vector).expr
+    i, k = (row, column) if layout.k_major else (column, row)
+    return i, k, layout.slot(i, k), share.guards
+
+
 def stage(
     region: Region, name: str, feed: Feed, side: int, depth: int, threads: int, element: Callable[[Expr, Expr], Access]
 ) -> Staging:
     """Spread a tile over the threads. `element` gives the operand's element at a place in the tile."""
     layout = TileLayout(feed.dtype, side, depth, feed.k_major)
     vector = min(feed.vector, layout.panel_width)
-    vectors = side * depth // vector
-    (thread,) = hardware_digits(Level.THREAD, thread=threads)
-    share = number(register_digit(f"{name}_unroll", ceil_div(vectors, threads)), thread).within(vectors)
-    lanes = layout.panel_width // vector
-    panel, row, lane = delinearize(share, (vectors // (layout.rows * lanes), layout.rows, lanes))
-    column = panel * layout.panel_width + lane * vector + register_digit(f"{name}_vector", vector).expr
-    i, k = (row, column) if feed.k_major else (column, row)
+    i, k, slot, guards = _spread(name, layout, vector, threads)
     value = element(i, k)
     sources = sources_of(region, value) if feed.direct else None
     if sources and all(_vector(source, value) >= vector for source in sources):
-        return Staging(layout, value, layout.slot(i, k), share.guards, vector, tuple(sources), ())
+        return Staging(layout, value, slot, guards, vector, tuple(sources), ())
     # A load with digits of its own is inside the loop of some fold, and cannot be made ahead.
     loads = [load for load in trace(region, [value]) if load.node not in region]
     ahead = tuple(load for load in loads if digits_of(load.at) <= digits_of(value.at))
-    return Staging(layout, value, layout.slot(i, k), share.guards, vector, (), ahead)
+    return Staging(layout, value, slot, guards, vector, (), ahead)

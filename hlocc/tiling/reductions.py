@@ -34,7 +34,7 @@ from hlocc.target import WARP_SIZE
 from hlocc.tiling.loops import THREADS, vector_width
 from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Barrier, Part, Reads, Refusal, Step, Sweep, Write
-from hlocc.tiling.trace import extent, fold_needs, trace, written
+from hlocc.tiling.trace import extents, fold_needs, trace, written
 
 WIDE_THREADS = 512  # For long rows. More would leave a thread only 64 registers.
 HELD_ELEMENTS = 32  # Of a row, by one thread.
@@ -199,8 +199,9 @@ class _Planner:
         moving: set[Digit] = {digit for digit in axis.digits if digit.size > 1}
         inside = [write for write in writes if moving & write.offset.digits]
         steps: list[Step] = []
+        own = [access for access in depth if self.claimed.get(access) is axis]
         for phase in range(max(depth.values(), default=0) + 1):
-            folds = [access for access in depth if self.claimed.get(access) is axis and depth[access] == phase + 1]
+            folds = [access for access in own if depth[access] == phase + 1]
             ready = [write for write in inside if max(depth[access] for access in written([write])) == phase]
             if folds or ready:
                 inner = body(ready, [need for fold in folds for need in self.reads[fold]])
@@ -215,18 +216,17 @@ class _Planner:
     def _depths(self, axis: Axis, roots: Sequence[Access], through_others: bool) -> dict[Access, int]:
         """How many folds along the axis, one after another, each element waits for."""
 
-        def needs(access: Access) -> list[Access]:
-            return self.reads[access] if through_others or self.claimed.get(access, axis) is axis else []
-
+        own = {fold for fold, along in self.claimed.items() if along is axis}
+        needs = self.reads if through_others else self.reads | {fold: [] for fold in self.claimed if fold not in own}
         depth: dict[Access, int] = {}
-        for access in post_order(roots, needs):
-            depth[access] = max((depth[need] for need in needs(access)), default=0) + (self.claimed.get(access) is axis)
+        for access in post_order(roots, needs.__getitem__):
+            depth[access] = max(map(depth.__getitem__, needs[access]), default=0) + (access in own)
         return depth
 
     def _scratch(self, axis: Axis, folds: Sequence[Access]) -> int:
         start = self.shared_bytes
         if any(digit.stride * digit.size > WARP_SIZE for digit in axis.at_level(Level.THREAD)):
             for fold in folds:
-                slots = extent(fold, Level.REGISTER) * self.frame.threads
+                slots = extents(fold.at)[0] * self.frame.threads
                 self.shared_bytes += slots * sum(dtype.bytes for dtype in accumulator_types(fold.node))
         return start

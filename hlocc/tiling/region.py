@@ -1,9 +1,11 @@
 """What one kernel is to compute: a fusion, or a set of instructions that may become one."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import field
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
+from operator import attrgetter
 
 from hlocc.frozen import frozen
 from hlocc.index.expr import ZERO, Expr, Index, Within, delinearize, guards_of, linearize
@@ -13,6 +15,14 @@ from hlocc.ir.graph import Instruction, post_order
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import operation_key
 from hlocc.tiling.schedule import Write
+
+
+def node_key(node: Instruction) -> Hashable:
+    return operation_key(node), len(node.operands)
+
+
+def operands_of(nodes: Iterable[Instruction]) -> Iterator[Instruction]:
+    return chain.from_iterable(map(attrgetter("operands"), nodes))
 
 
 @frozen(eq=False, slots=False)
@@ -39,27 +49,30 @@ class Region:
     def position(self) -> dict[Instruction, int]:
         return dict(zip(self.nodes, count()))
 
+    @cached_property
+    def _operands(self) -> dict[Instruction, tuple[Instruction, ...]]:
+        return defaultdict(tuple, {node: node.operands for node in self.nodes})
+
     def __contains__(self, node: Instruction) -> bool:
         return node in self.position
 
     @cached_property
     def key(self) -> Hashable:
         """Equal for regions that one kernel can serve."""
-        return self.key_by(operation_key)
+        return self.key_by(attrgetter("shape"), node_key)
 
-    def key_by(self, operation: Callable[[Instruction], Hashable]) -> Hashable:
-        """As `key`, given something that tells operations apart as `operation_key` does."""
-        number = dict(zip(self.inputs + self.nodes, count()))
-        operands = [number[operand] for node in self.nodes for operand in node.operands]
-        shapes, outputs = [node.shape for node in self.inputs], [number[node] for node in self.outputs]
-        arities = [len(node.operands) for node in self.nodes]
-        return tuple(map(tuple, (shapes, map(operation, self.nodes), arities, operands, outputs)))
+    def key_by(
+        self, of_input: Callable[[Instruction], Hashable], of_node: Callable[[Instruction], Hashable]
+    ) -> Hashable:
+        """As `key`, given functions that tell inputs apart as their shapes do, and nodes as `node_key` does."""
+        number = dict(zip(self.inputs + self.nodes, count())).__getitem__
+        links = map(number, chain(operands_of(self.nodes), self.outputs))
+        return tuple(map(of_input, self.inputs)), tuple(map(of_node, self.nodes)), tuple(links)
 
     def behind(self, nodes: Iterable[Instruction]) -> Sequence[Instruction]:
         """The nodes, and all that they are computed from as far as the inputs, operands first."""
         if (roots := tuple(nodes)) not in self._behind:
-            inside = self.position
-            self._behind[roots] = post_order(roots, lambda node: node.operands if node in inside else ())
+            self._behind[roots] = post_order(roots, self._operands.__getitem__)
         return self._behind[roots]
 
     def cone(self, outputs: tuple[Instruction, ...]) -> "Region":
@@ -96,13 +109,12 @@ class Piece:
 
 
 def pieces_of(region: Region, in_place: Collection[int]) -> Iterator[Piece]:
-    used = {operand for node in region.nodes for operand in node.operands}
     for output, node in enumerate(region.outputs):
         dims = node.shape.dims
         origin = (ZERO,) * len(dims)
         if output in in_place and node.op is Op.DYNAMIC_UPDATE_SLICE:
             yield Piece(output, node.operands[1], dims, window_start(node))
-        elif node.op is Op.CONCATENATE and node not in used:
+        elif node.op is Op.CONCATENATE and node not in operands_of(region.nodes):
             (axis,), start = node.attrs_as(Dims).dimensions, 0
             for part in node.operands:
                 yield Piece(output, part, dims, (*origin[:axis], ZERO + start, *origin[axis + 1 :]))

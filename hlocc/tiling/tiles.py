@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum
-from functools import lru_cache
 from itertools import product
 
 from hlocc.diagnostics import InputError
 from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, power_of_two_above
 from hlocc.ir.dtypes import DType
+from hlocc.memo import memo
 from hlocc.options import Options
 from hlocc.target import KIB, WARP_SIZE, WARPGROUP_SIZE, Target
 from hlocc.tiling.boxes import ring_bytes
@@ -123,7 +123,7 @@ def choose_tiles(problem: Problem, options: Options) -> Tiles:
     raise InputError(f"'{wanted}' is not a tiling of '{problem}' on {options.target.arch}; one is '{candidates[0]}'")
 
 
-@lru_cache(1024)
+@memo
 def ranked_tiles(problem: Problem, target: Target) -> tuple[Tiles, ...]:
     """Every tiling that fits, the fastest first, but those that leave multiprocessors idle last."""
 

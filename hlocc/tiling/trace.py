@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 
-from hlocc.index.expr import CACHE_SIZE, Index, Level, Term, digits_of
+from hlocc.index.expr import Index, Level, Term, digits_of
 from hlocc.index.folds import FOLDS, Axis, fold_accesses, initial_values, serial_axis
 from hlocc.index.moves import Access, alternatives
 from hlocc.ir.ops import Kind, Op
+from hlocc.memo import memo
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Reads, Refusal, Write
 
@@ -18,47 +18,47 @@ MAX_INDEX_DEPTH = 128  # Simplifying an index recurses, and each reshape of a tr
 Claim = Callable[[Access], list[Access] | None]
 
 
-def trace(region: Region, roots: Iterable[Access], claim: Claim = lambda access: None) -> Reads:
+def trace(region: Region, roots: Iterable[Access], claim: Claim | None = None) -> Reads:
     reads: Reads = {}
     inside = region.position
     pending = [root.element for root in roots]
     limit = MAX_INDICES_PER_NODE * (len(region.nodes) + len(region.inputs) + 8) + len(pending)
-    limit += sum(len(node.operands) for node in region.nodes)
+    limit += sum([len(node.operands) for node in region.nodes])
     while pending:
         if (access := pending.pop()) in reads:
             continue
         if len(reads) > limit:
             raise Refusal(f"'{access.node.name}' would be recomputed at too many different indices")
-        needs = _lookups(access.at)
-        if access.node in inside:
-            if (claimed := claim(access)) is not None:
-                needs = needs + [need.element for need in claimed]
-            elif access.node.op.kind in FOLDS:
-                needs = needs + [need.element for need in fold_needs(access, own_axis(region, access))]
-            else:
-                needs = needs + _needs(access)
+        if access.node not in inside:
+            needs = _lookups(access.at)
+        elif claim and (claimed := claim(access)) is not None:
+            needs = _lookups(access.at) + [need.element for need in claimed]
+        elif access.node.op.kind in FOLDS:
+            needs = _lookups(access.at) + [need.element for need in fold_needs(access, own_axis(region, access))]
+        else:
+            needs = _needs(access)
         reads[access] = needs
         pending += needs
     return reads
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def _lookups(terms: tuple[Term, ...]) -> list[Access]:
     return [Access(lookup.node, lookup.at) for term in terms for lookup in term.lookups]
 
 
-@lru_cache(CACHE_SIZE)
+@memo
 def _needs(access: Access) -> list[Access]:
     """A growing region is traced again and again, mostly at the same indices."""
     node, at, _ = access
     if node.op.kind in (Kind.ELEMENTWISE, Kind.SOURCE) or node.op is Op.GET_TUPLE_ELEMENT:
-        return [Access(operand, at) for operand in node.operands]
+        return _lookups(at) + [Access(operand, at) for operand in node.operands]
     if node.op.kind in (Kind.REINDEX, Kind.MOVE):
         if any(i.depth > MAX_INDEX_DEPTH for i in at):
             raise Refusal(f"'{node.name}' is read through too many rearrangements, one after another")
         choices = alternatives(node, at)
         guards = tuple(guard for choice in choices for guard in choice.guards)
-        return [choice.element for choice in choices] + _lookups(guards)
+        return _lookups(at) + [choice.element for choice in choices] + _lookups(guards)
     raise Refusal(f"'{node.name}' is a {node.op}, whose elements cannot be computed one by one where they are used")
 
 
@@ -80,11 +80,9 @@ def written(writes: Iterable[Write]) -> list[Access]:
     ]
 
 
-def extent(access: Access, *levels: Level) -> int:
-    """How many elements an index runs through as its digits of these levels do."""
-    return _extent(access.at, levels)
-
-
-@lru_cache(CACHE_SIZE)
-def _extent(at: Index, levels: tuple[Level, ...]) -> int:
-    return math.prod(digit.size for digit in digits_of(at) if digit.level in levels)
+@memo
+def extents(at: Index) -> tuple[int, int]:
+    """How many elements an index runs through as its register digits do, and as its loop digits do."""
+    digits = digits_of(at)
+    unrolled, repeated = ([x.size for x in digits if x.level is level] for level in (Level.REGISTER, Level.LOOP))
+    return math.prod(unrolled), math.prod(repeated)

@@ -43,7 +43,8 @@ def test_simplification_keeps_values_and_bounds(seed):
         for values in itertools.product(*(range(digit.size) for digit in digits)):
             point = dict(zip(digits, values))
             if (expected := function(point)) is not None:
-                assert evaluate(expression, point) == evaluate(unguarded(expression), point) == expected, expression
+                at = tuple(point.items())
+                assert evaluate(expression, at) == evaluate(unguarded(expression), at) == expected, expression
                 assert expression.lo <= expected <= expression.hi
                 checked += 1
     assert checked > 3000

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
+from operator import attrgetter
 
 from hlocc.ir import build
 from hlocc.ir.attrs import TupleIndex
@@ -12,9 +13,10 @@ from hlocc.ir.queries import scalar_constant
 from hlocc.ir.rewrite import rebuild
 from hlocc.passes.fusion.seeds import open_seeds
 from hlocc.tiling.ffts import has_kernel
-from hlocc.tiling.region import Region
+from hlocc.tiling.region import Region, operands_of
 
 COMPUTED = (Kind.ELEMENTWISE, Kind.REINDEX, Kind.MOVE, Kind.REDUCTION, Kind.CONTRACTION, Kind.ALGORITHM)
+VIEWS = (Op.BROADCAST, Op.RESHAPE, Op.CONSTANT, Op.SLICE, Op.IOTA)
 LONGEST_CHAIN = 200
 LONGEST_VIEW = 24  # Views are fused without asking the planner, which refuses indices that nest too deep.
 SEARCH_LIMITS = (8, 200)  # Groups further apart are taken to depend on each other, so that time stays linear.
@@ -30,15 +32,13 @@ def is_fusable(node: Instruction) -> bool:
     # Core HLO has none of what follows, but a user can run the fusion pass alone.
     if node.op.kind is Kind.ELEMENTWISE and node.any_operand(lambda x: x.shape.dims != node.shape.dims):
         return False
-    shapes = [*(leaf for _, leaf in node.shape.leaves()), *(operand.shape for operand in node.operands)]
+    shapes = [*(node.shape.elements or [node.shape]), *[operand.shape for operand in node.operands]]
     return all(shape.is_array and shape.size > 0 and not shape.dynamic for shape in shapes)
 
 
 def is_view(node: Instruction) -> bool:
     """Whether it costs nothing where it is used, so that every user gets a copy."""
-    if node.op is Op.CONSTANT:
-        return scalar_constant(node) is not None
-    return node.op in (Op.RESHAPE, Op.BROADCAST, Op.SLICE, Op.IOTA) and is_fusable(node)
+    return node.op in VIEWS and (scalar_constant(node) is not None if node.op is Op.CONSTANT else is_fusable(node))
 
 
 def _views(computation: Computation) -> Collection[Instruction]:
@@ -140,13 +140,14 @@ class Groups:
             self.owner[node] = group
         for node in group.inputs:
             self.readers[node][group] = None
+        group.level = 0
         for producer in self.producers(group):
             self._consumers.pop(producer, None)
-        group.level = max((producer.level + 1 for producer in self.producers(group)), default=0)
+            group.level = max(group.level, producer.level + 1)
 
     def producers(self, group: Group) -> list[Group]:
         if group not in self._producers:
-            self._producers[group] = list({self.owner[node]: None for node in group.inputs})
+            self._producers[group] = list(dict.fromkeys(map(self.owner.__getitem__, group.inputs)))
         return self._producers[group]
 
     def consumers(self, group: Group) -> list[Group]:
@@ -158,20 +159,21 @@ class Groups:
         """The group that the parts would make, with its own copy of another."""
         everything = [*parts, copied] if copied else parts
         members: Nodes = {}
+        inputs: Nodes = {}
         for part in everything:
             members |= part.members
-        inputs = {node: None for part in everything for node in part.inputs if node not in members}
-        owned = {node: None for part in parts for node in part.owned if not self._read_only_by(node, parts)}
-        return Group(members, inputs, owned, max(part.position for part in parts))
-
-    def _read_only_by(self, node: Instruction, parts: Sequence[Group]) -> bool:
-        """While groups are still being added, a node with no reader yet may get one."""
-        return bool(self.readers[node]) and all(reader in parts for reader in self.readers[node])
+            inputs |= part.inputs
+        for node in inputs.keys() & members.keys():
+            del inputs[node]
+        # While groups are still being added, a node with no reader yet may get one.
+        readers, inside = self.readers, set(parts).issuperset
+        owned = {node: None for part in parts for node in part.owned if not (readers[node] and inside(readers[node]))}
+        return Group(members, inputs, owned, max([part.position for part in parts]))
 
     def region(self, group: Group) -> Region:
         nodes = tuple(sorted(group.members, key=self.position.__getitem__))
-        inputs = {operand: None for node in nodes for operand in node.operands if operand in group.inputs}
-        outputs = [node for node in nodes if node in group.owned and self.readers[node]]
+        inputs = dict.fromkeys(filter(group.inputs.__contains__, operands_of(nodes)))
+        outputs = filter(self.readers.__getitem__, filter(group.owned.__contains__, nodes))
         return Region(nodes, tuple(inputs), tuple(outputs))
 
     def replace(self, old: Iterable[Group], new: Iterable[Group]) -> None:
@@ -198,8 +200,9 @@ class Groups:
 
     def can_merge(self, parts: Collection[Group]) -> bool:
         """Whether no third group needs one of the two and is needed by the other."""
-        earlier, later = sorted(parts, key=lambda group: group.level)
-        between = range(earlier.level + 1, later.level)
+        earlier, later = sorted(parts, key=attrgetter("level"))
+        if not (between := range(earlier.level + 1, later.level)):
+            return True
         searches = (earlier, later, self.consumers), (later, earlier, self.producers)
         for limit, search in product(SEARCH_LIMITS, searches):  # From one end, it is often much shorter.
             if (found := _reaches(*search, between, limit)) is not None:
@@ -211,7 +214,8 @@ def _reaches(
     start: Group, goal: Group, neighbours: Callable[[Group], list[Group]], levels: range, limit: int
 ) -> bool | None:
     """Whether a path leads through other groups, which are at these levels. None if the search takes too long."""
-    pending = [group for group in neighbours(start) if group.level in levels]
+    low, high = levels.start, levels.stop
+    pending = [group for group in neighbours(start) if low <= group.level < high]
     seen = set(pending)
     for group in pending:
         if len(seen) > limit:
@@ -219,7 +223,7 @@ def _reaches(
         for neighbour in neighbours(group):
             if neighbour is goal:
                 return True
-            if neighbour.level in levels and neighbour not in seen:
+            if low <= neighbour.level < high and neighbour not in seen:
                 seen.add(neighbour)
                 pending.append(neighbour)
     return False

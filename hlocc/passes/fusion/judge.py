@@ -4,12 +4,11 @@ from collections.abc import Hashable
 from functools import cache
 
 from hlocc.frozen import frozen
-from hlocc.ir.queries import operation_key
 from hlocc.options import Options
 from hlocc.passes.fusion.groups import Group, Groups
 from hlocc.tiling.cost import Estimate, estimate
 from hlocc.tiling.plan import plan
-from hlocc.tiling.region import Region
+from hlocc.tiling.region import Region, node_key
 from hlocc.tiling.schedule import Refusal
 
 # Limits on merging, for the sake of registers and of the time to compile. A lone instruction may pass them.
@@ -32,13 +31,14 @@ class Judge:
     def __init__(self, options: Options) -> None:
         self.options = options
         self._verdicts: dict[Hashable, Verdict | str] = {}
-        # An operation's number is much quicker to hash and to compare than its key.
+        # A number is much quicker to hash and to compare than the key that it stands for.
         numbers: dict[Hashable, int] = {}
-        self._number = cache(lambda node: numbers.setdefault(operation_key(node), len(numbers)))
+        self._of_input = cache(lambda node: numbers.setdefault(node.shape, len(numbers)))
+        self._of_node = cache(lambda node: numbers.setdefault(node_key(node), len(numbers)))
 
     def verdict(self, region: Region) -> Verdict | str:
         """The verdict, or the reason for a refusal."""
-        verdict = self._verdicts.get(key := region.key_by(self._number))
+        verdict = self._verdicts.get(key := region.key_by(self._of_input, self._of_node))
         if verdict is None:
             verdict = self._verdicts[key] = self._plan(region)
         return verdict

@@ -1,7 +1,6 @@
 """Applying a table of expansions to every instruction of a module, once."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 
 import numpy as np
 
@@ -36,12 +35,10 @@ def expand(module: Module, expansions: Mapping[Op, Rewrite]) -> Module:
         note_fired(str(node.op))
         return build.inherit(converted(replacement, node.shape), node)
 
-    def concerned(computation: Computation) -> bool:
-        return any(node.op in expansions for node in computation.instructions)
+    def expanded(computation: Computation) -> Computation:
+        return computation if computation.ops.isdisjoint(expansions) else rebuild(computation, rewrite)
 
-    if not any(map(concerned, module.computations)):
-        return module
-    return map_computations(module, partial(rebuild, rewrite=rewrite))
+    return map_computations(module, expanded)
 
 
 def converted(value: Instruction, shape: Shape) -> Instruction:

@@ -2,7 +2,6 @@
 
 from bisect import bisect
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from hlocc.ir import build
@@ -10,6 +9,7 @@ from hlocc.ir.attrs import Dims, Iota, PadDim, Padding, Slice
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import scalar_constant
+from hlocc.memo import memo
 from hlocc.passes.driver import Context, rule, rule_in_context
 from hlocc.passes.simplify.values import either_way, is_exactly, number, same_constant
 
@@ -200,7 +200,7 @@ def _slice(x: Instruction, ranges: Sequence[range]) -> Instruction:
     return build.slice(x, [range(taken.start, taken[-1] + 1, taken.step) for taken in ranges])
 
 
-@lru_cache(maxsize=8)  # A concatenation of thousands of parts may have as many slices.
+@memo  # A concatenation of thousands of parts may have as many slices.
 def _starts(joined: Instruction) -> list[int]:
     [axis] = joined.attrs_as(Dims).dimensions
     return [0, *accumulate(part.shape.dims[axis] for part in joined.operands[:-1])]
