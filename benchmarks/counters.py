@@ -42,7 +42,7 @@ def simulated(folder: Path, name: str) -> tuple[float, int, float]:
     simulator = Simulator(profile=True, cores=1)
     with np.load(folder / f"{name}.npz") as arrays, Executor(compilation.executable, simulator) as executor:
         executor.run([arrays[f"arr_{i}"] for i in range(len(arrays.files))], Host())
-    nodes = {launch.kernel: node for node, own in compilation.kernels.launches.items() for launch in own}
+    nodes = {launch.kernel: node for node, launch in compilation.kernels.launches.items()}
     launches = [(nodes[profile.kernel], profile) for profile in simulator.profiles]
     streaming = [(node, p) for node, p in launches if not flops(node) and traffic_bytes(node) >= SMALLEST_BYTES]
     return (
@@ -57,8 +57,7 @@ def at_full_size(name: str) -> tuple[int, int]:
     kernels = assemble(compilation.executable.ptx).kernels.values()
     long = [
         launch.grid[0]
-        for node, launches in compilation.kernels.launches.items()
-        for launch in launches
+        for node, launch in compilation.kernels.launches.items()
         if estimate_us(node, compilation.options) > 10
     ]
     return sum(kernel.spill_bytes + kernel.stack_bytes for kernel in kernels), min(long, default=0)

@@ -123,7 +123,7 @@ class Compilation:
     def stats(self) -> dict[str, Any]:
         from hlocc.lowering.launches import launch_totals
 
-        totals = launch_totals(self.schedule, self.kernels.launches, self.options)
+        totals = launch_totals(self.schedule, self.options)
         sizes = {"distinct_kernels": self.kernels.distinct, "temp_bytes": self.buffers.temp_bytes}
         return {"arch": self.options.target.arch} | sizes | totals
 
@@ -142,9 +142,7 @@ class Compilation:
             from hlocc.passes.pipeline import optimising
 
             return self._run_passes(optimising(self.options))
-        from hlocc.lowering.launches import with_launch_counts
-
-        return with_launch_counts(self.schedule.module, self.kernels.launches)
+        return self.schedule.module
 
     def emit(self, kind: str) -> str:
         """The text of `--emit program`, `hlo`, `llvm`, `thunks`, `buffers` or `stats`."""

@@ -1,12 +1,15 @@
 """Choosing a device by name."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hlocc.diagnostics import DeviceError, InputError, suggestion
-from hlocc.runtime.collectives.job import Job
 from hlocc.runtime.cuda.gpus import Gpu, find_gpu
-from hlocc.runtime.device import Device
 from hlocc.target import DEFAULT_ARCH
+
+if TYPE_CHECKING:  # Compiling has no need of these.
+    from hlocc.runtime.collectives.job import Job
+    from hlocc.runtime.device import Device
 
 DEVICE_NAMES = ("auto", "cuda", "sim")
 
@@ -39,7 +42,7 @@ def default_arch() -> str:
     return gpu.arch if gpu else DEFAULT_ARCH
 
 
-def open_device(name: str, *, sanitize: bool = False, profile: bool = False, job: Job | None = None) -> Device:
+def open_device(name: str, *, sanitize: bool = False, profile: bool = False, job: "Job | None" = None) -> "Device":
     """`auto` is the GPU if there is one, else the simulator. Only the simulator can sanitize.
 
     The ranks of a job each take a GPU of their own, and choose alike.

@@ -8,7 +8,10 @@ from hlocc.frozen import frozen
 WARP_SIZE = 32
 WARPGROUP_SIZE = 128
 MAX_BLOCK_THREADS = 1024
+MAX_GRID = (2**31 - 1, 65535, 65535)
 KIB = 1024
+
+Dim3 = tuple[int, int, int]
 
 
 @frozen

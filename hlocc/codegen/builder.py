@@ -35,6 +35,7 @@ PREDICATES = {
     ">": ("fcmp ogt", "icmp sgt", "icmp ugt"),
     ">=": ("fcmp oge", "icmp sge", "icmp uge"),
 }
+NEUTRAL = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "lshr": 0, "ashr": 0, "mul": 1, "udiv": 1, "sdiv": 1}
 
 
 @cache
@@ -68,8 +69,12 @@ class Value:
         return other if isinstance(other, Value) else self.builder.constant(other, self.dtype)
 
     def _binary(self, other: "Value | Number", forms: tuple[str, str, str], result: DType | None = None) -> "Value":
-        form = forms[0 if self.dtype.is_float else 1 if self.dtype.is_signed else 2]
-        return self.builder.emit(f"{form} {self}, {self.like(other).ref}", result or self.dtype)
+        dtype = self.dtype
+        form = forms[0 if dtype.is_float else 1 if dtype.is_signed else 2]
+        if type(other) is int and NEUTRAL.get(form) == other:
+            return self
+        ref = other.ref if isinstance(other, Value) else _constant_text(other, dtype)
+        return self.builder.emit(f"{form} {llvm_type(dtype)} {self.ref}, {ref}", result or dtype)
 
     def __add__(self, other: "Value | Number") -> "Value":
         return self._binary(other, ("fadd", "add", "add"))
@@ -203,7 +208,8 @@ class Builder:
 
     def define(self, expression: str) -> str:
         """The name of an expression's result, for those whose type is not an element type."""
-        name = self.fresh()
+        self._count += 1
+        name = f"%v{self._count}"
         self._lines.append(f"  {name} = {expression}")
         return name
 
@@ -211,10 +217,6 @@ class Builder:
         return Value(self, self.define(expression), dtype)
 
     def constant(self, number: Number, dtype: DType) -> Value:
-        if type(number) is int and dtype.is_integer:
-            return Value(self, str(number % (1 << dtype.bits)), dtype)
-        if type(number) is float:  # By its digits, since -0.0 equals 0.0.
-            return Value(self, _float_text(number.hex(), dtype), dtype)
         return Value(self, _constant_text(number, dtype), dtype)
 
     def call(self, intrinsic: str, dtype: DType, *arguments: Value | str) -> Value:
@@ -315,11 +317,6 @@ class Builder:
             going.value = following < count
 
 
-@lru_cache(1024)
-def _float_text(digits: str, dtype: DType) -> str:
-    return _constant_text(float.fromhex(digits), dtype)
-
-
 def _constant_text(number: Number, dtype: DType) -> str:
     if dtype.is_complex:
         parts = (_constant_text(part, dtype.real) for part in (complex(number).real, complex(number).imag))
@@ -327,6 +324,18 @@ def _constant_text(number: Number, dtype: DType) -> str:
     if not dtype.is_float:
         assert not isinstance(number, complex)
         return str(int(number) % (1 << dtype.bits))
+    if type(number) is float:
+        return _known_float_text(struct.pack("d", number), dtype)
+    return _float_text(number, dtype)
+
+
+@lru_cache(1024)
+def _known_float_text(bits: bytes, dtype: DType) -> str:
+    """By its bits, since -0.0 equals 0.0, and no NaN equals itself."""
+    return _float_text(struct.unpack("d", bits)[0], dtype)
+
+
+def _float_text(number: Number, dtype: DType) -> str:
     with np.errstate(all="ignore"):
         rounded = np.asarray(number).astype(dtype.numpy)
         if dtype.bits > 16:  # LLVM wants the bits of the equal double.

@@ -99,14 +99,14 @@ class Accumulator:
         """Fold over the bits of a thread digit that lie inside a warp. Every lane gets the same result."""
         totals, bit = self.totals, digit.stride
         while bit < min(digit.stride * digit.size, WARP_SIZE):
-            is_upper = indices.value(digit.expr // (bit // digit.stride) % 2, {}).ne(0)
+            is_upper = None if self._op else indices.value(digit.expr // (bit // digit.stride) % 2, {}).ne(0)
             totals = each(partial(self._with_partner, bit, is_upper), totals)
             bit *= 2
         self.totals = totals
 
-    def _with_partner(self, bit: int, is_upper: Value, mine: Values) -> Values:
+    def _with_partner(self, bit: int, is_upper: Value | None, mine: Values) -> Values:
         theirs = tuple(shuffle(value, "bfly", bit) for value in mine)
-        if self._op:
+        if is_upper is None:
             return self._combine(mine, theirs)
         # The reducer may not commute, and both lanes must agree.
         return self._combine(tuple(map(is_upper.select, theirs, mine)), tuple(map(is_upper.select, mine, theirs)))

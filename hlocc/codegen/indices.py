@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import repeat
 from typing import TypeVar, cast
 
 from hlocc.codegen.builder import Builder, Value
@@ -70,7 +71,7 @@ class Indices:
 
     def shared_by(self, name: Hashable, term: Term, point: Point, emit: Callable[[], T]) -> T:
         """Emit something once for all the points at which the term has one value."""
-        return self.builder.memoised((name, term, *[point.get(digit, 0) for digit in registers([term])]), emit)
+        return self.builder.memoised((name, term, *map(point.get, registers((term,)), repeat(0))), emit)
 
     def bind(self, digit: Digit, value: Value) -> None:
         """Give a loop digit its value until the innermost open scope closes."""
@@ -101,7 +102,7 @@ class Indices:
     def split(self, value: Expr, point: Point) -> tuple[Expr, int]:
         """The value at a point, as a part to compute and a constant."""
         computed, unrolled, constant = _separate(value)
-        return computed, constant + sum(scale * point.get(digit, 0) for digit, scale in unrolled)
+        return computed, constant + sum([scale * point.get(digit, 0) for digit, scale in unrolled])
 
     def value(self, value: Expr, point: Point, dtype: DType | None = None) -> Value:
         computed, constant = self.split(value, point)

@@ -13,7 +13,8 @@ from hlocc.diagnostics import CompileError
 from hlocc.frozen import frozen
 from hlocc.ir.graph import Instruction
 from hlocc.options import Options
-from hlocc.program.thunks import Dim3, TensorView
+from hlocc.program.thunks import TensorView
+from hlocc.target import Dim3
 from hlocc.tiling.boxes import View
 from hlocc.tiling.plan import Plan, plan_alike
 from hlocc.tiling.region import Region
@@ -34,7 +35,7 @@ class KernelLaunch:
 @frozen
 class Kernels:
     sources: tuple[KernelSource, ...]
-    launches: dict[Instruction, tuple[KernelLaunch, ...]]
+    launches: dict[Instruction, KernelLaunch]
     options: Options
 
     @property
@@ -51,7 +52,7 @@ class Kernels:
 def generate(fusions: Sequence[Instruction], options: Options) -> Kernels:
     names: dict[KernelSource, str] = {}  # Different fusions may come to the same code.
     known: dict[Plan, KernelLaunch] = {}
-    launches: dict[Instruction, tuple[KernelLaunch, ...]] = {}
+    launches: dict[Instruction, KernelLaunch] = {}
     for fusion in fusions:
         try:
             plan = plan_alike(fusion, options)
@@ -69,7 +70,7 @@ def generate(fusions: Sequence[Instruction], options: Options) -> Kernels:
             name = names.setdefault(source, f"k{len(names)}_{re.sub('[^A-Za-z0-9]+', '_', fusion.name)[:48]}")
             grid, block = (schedule.blocks, 1, 1), (schedule.threads, 1, 1)
             known[plan] = KernelLaunch(name, grid, block, schedule.shared_bytes, views)
-        launches[fusion] = (known[plan],)
+        launches[fusion] = known[plan]
     return Kernels(tuple(replace(source, name=name) for source, name in names.items()), launches, options)
 
 

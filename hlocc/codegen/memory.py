@@ -109,7 +109,7 @@ def predicated(
 
 def load_vector(condition: Condition, space: str, address: Address, dtype: DType, width: int) -> list[Value]:
     """Zeros where the condition fails."""
-    word, count = word_layout(width * dtype.bytes)
+    word, count = (dtype, width) if dtype is DType.F32 else word_layout(width * dtype.bytes)
     words = zeros = [address.register.builder.constant(0, word)] * count
     if condition is not False:
         tied = zeros if isinstance(condition, Value) else []
@@ -120,7 +120,7 @@ def load_vector(condition: Condition, space: str, address: Address, dtype: DType
 
 def store_vector(condition: Condition, space: str, address: Address, values: Sequence[Value]) -> None:
     if condition is not False:
-        words = to_words(values)
+        words = values if values[0].dtype is DType.F32 else to_words(values)
         text = f"st.{space}.{_suffix(len(values) * values[0].dtype.bytes)} {address.text(0)}, "
         predicated(condition, f"{text}{operand_list(1, len(words))};", [], address.register, *words)
 

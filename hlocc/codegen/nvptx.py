@@ -11,7 +11,7 @@ TRIPLE = "nvptx64-nvidia-cuda"
 PTX_VERSION = "8.7"
 # These passes rework addresses, which ptxas does again. They were most of LLVM's time on a convolution. An LLVM that
 # does not know an option ignores it.
-OPTIONS = ("-disable-lsr", "-opt-disable=Straight line strength reduction,Nary reassociation")
+OPTIONS = ("-disable-lsr", "-opt-disable=slsr,nary-reassociate")
 
 
 @cache

@@ -11,7 +11,7 @@ from hlocc.codegen.warpgroups import Handover, Ring, specialise, warpgroup_barri
 from hlocc.target import WARPGROUP_SIZE
 from hlocc.tiling.boxes import ring_bytes
 from hlocc.tiling.products import Pipeline
-from hlocc.tiling.tiles import Engine
+from hlocc.tiling.tiles import NARROW_WGMMA, Engine
 
 
 def emit_pipeline(k: Kernel, pipeline: Pipeline, emit_epilogue: Callable[[], None]) -> None:
@@ -70,7 +70,7 @@ def emit_pipeline(k: Kernel, pipeline: Pipeline, emit_epilogue: Callable[[], Non
         with k.indices.blocks(pipeline.grid), k.indices.loop([pipeline.chunk]), handover.reading():
             emit_epilogue()
 
-    specialise(builder, consumers, produce, consume, finish)
+    specialise(builder, consumers, produce, consume, finish, is_light=tiles.n <= NARROW_WGMMA)
 
 
 def _chunk(pipeline: Pipeline, totals: list[Value], number: int) -> list[Value]:

@@ -42,15 +42,17 @@ def specialise(
     produce: Callable[[], None],
     consume: Callable[[Value], None],
     finish: Callable[[], None] | None = None,
+    *,
+    is_light: bool = False,
 ) -> None:
     """The first one or two warpgroups consume, given their index. One thread of the next produces. A last may finish.
 
-    Nothing may follow in the block, since the warpgroups are left with different numbers of registers.
+    Nothing may follow in the block, since the warpgroups trade registers, unless the consumers are light.
     """
     assert consumers in (1, 2)
 
     def set_registers(change: str, count: int) -> None:
-        if consumers > 1:  # Else every thread starts with enough.
+        if consumers > 1 and not is_light:  # Else every thread starts with enough.
             builder.asm(f"setmaxnreg.{change}.sync.aligned.u32 {count};", [], ordered=True)
 
     def producer() -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import field, replace
 from functools import cached_property
+from itertools import count
 from typing import Any, TypeVar
 
 from hlocc.diagnostics import Span
@@ -91,6 +92,10 @@ class Computation:
     @cached_property
     def ops(self) -> frozenset[Op]:
         return frozenset([node.op for node in self.instructions])
+
+    @cached_property
+    def position(self) -> dict[Instruction, int]:
+        return dict(zip(self.instructions, count()))
 
     @cached_property
     def callers(self) -> list[Instruction]:

@@ -74,7 +74,7 @@ def reducer_op(reducer: Computation) -> Op | None:
 def structural_key(computation: Computation) -> Hashable:
     """Equal for computations that have the same instructions in the same order, whatever their names and metadata."""
     if computation not in _keys:
-        position = {node: i for i, node in enumerate(computation.instructions)}
+        position = computation.position
         lines = tuple(
             (operation_key(node), tuple([position[operand] for operand in node.operands]))
             for node in computation.instructions

@@ -1,8 +1,10 @@
 """A thunk for each launch, loop and conditional of a schedule."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
+from hlocc.codegen.kernels import KernelLaunch
 from hlocc.diagnostics import InternalError
 from hlocc.frozen import frozen
 from hlocc.ir import attrs
@@ -14,7 +16,7 @@ from hlocc.lowering.buffers import Buffers
 from hlocc.lowering.collectives import thunk_among_ranks
 from hlocc.lowering.dataflow import Dataflow
 from hlocc.lowering.gemms import gemm_thunk
-from hlocc.lowering.launches import KernelLaunches, is_launch, memset_byte, repeated_byte
+from hlocc.lowering.launches import is_launch, memset_byte, repeated_byte
 from hlocc.lowering.obstacles import elided_constants
 from hlocc.lowering.schedule import Schedule, counted_trips
 from hlocc.options import Options
@@ -25,7 +27,7 @@ from hlocc.program.thunks import BufferSlice, DeviceArray, Thunk
 
 
 def emit_executable(
-    source: Module, schedule: Schedule, buffers: Buffers, kernels: KernelLaunches, options: Options
+    source: Module, schedule: Schedule, buffers: Buffers, kernels: Mapping[Instruction, KernelLaunch], options: Options
 ) -> Executable:
     """The executable without its PTX. Parameters keep the names that they have in `source`."""
     entry = schedule.module.entry
@@ -48,7 +50,7 @@ def emit_executable(
 class _Emitter:
     schedule: Schedule
     buffers: Buffers
-    kernels: KernelLaunches
+    kernels: Mapping[Instruction, KernelLaunch]
     options: Options
     flow: Dataflow
 
@@ -106,7 +108,7 @@ class _Emitter:
         if (byte := memset_byte(node)) is not None:
             return thunks.Memset(label, writes[0], byte)
         reads = self._slices(*node.operands)
-        (launch,) = self.kernels[node]
+        launch = self.kernels[node]
         return thunks.Launch(
             label, launch.kernel, launch.grid, launch.block, reads, writes, launch.shared_bytes, launch.views
         )

@@ -33,7 +33,7 @@ class Graph:
 
     def __init__(self, flow: Dataflow) -> None:
         self.nodes = nodes = flow.computation.instructions
-        number = {node: i for i, node in enumerate(nodes)}
+        number = flow.computation.position
         self.inputs = [[number[earlier] for earlier in dict.fromkeys(node.operands + node.after)] for node in nodes]
         in_order = [i for i, node in enumerate(nodes) if node.has_effect or _starts_exchange(node)]
         for earlier, later in pairwise(in_order):

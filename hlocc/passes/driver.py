@@ -65,7 +65,7 @@ def rules_in(*modules: ModuleType) -> list[Rule]:
 
 def pass_of(name: str, rules: Iterable[Rule], summary: str) -> Pass:
     rules = tuple(rules)
-    return Pass(name, lambda module, options: apply_rules(module, rules, options), summary)
+    return Pass(name, lambda module, options: apply_rules(module, rules, options), summary, is_idempotent=True)
 
 
 def apply_rules(module: Module, rules: Iterable[Rule], options: Options) -> Module:

@@ -17,6 +17,7 @@ class Pass:
     name: str
     run: Callable[[Module, Options], Module]  # Returns the module that it was given if it changes nothing.
     summary: str
+    is_idempotent: bool = False  # Whether it is known to leave its own result alone.
 
 
 @frozen
@@ -52,8 +53,13 @@ def run_passes(
     verify_each: bool = False,
     observe: Observer | None = None,
 ) -> Module:
+    done: set[Pass] = set()  # Those that would leave the module as it is.
     for pass_ in passes:
-        step = _run(pass_, module, options)
+        step = Step(pass_, module, module, 0, Counter()) if pass_ in done else _run(pass_, module, options)
+        if step.changed:
+            done.clear()
+        if pass_.is_idempotent or not step.changed:
+            done.add(pass_)
         if observe:
             observe(step)
         if verify_each and step.changed:

@@ -5,8 +5,7 @@ from typing import Literal
 
 from hlocc.frozen import frozen
 from hlocc.program.signature import ArraySpec
-
-Dim3 = tuple[int, int, int]
+from hlocc.target import Dim3
 
 
 @frozen

@@ -24,12 +24,11 @@ from hlocc.program.thunks import (
     While,
     blocks,
 )
-from hlocc.target import MAX_BLOCK_THREADS, TARGETS
+from hlocc.target import MAX_BLOCK_THREADS, MAX_GRID, TARGETS
 
 MAX_RANK = 64  # NumPy's.
 MAX_BYTES = 2**62
 MAX_NESTING = 200
-MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
 def validate(executable: Executable) -> None:

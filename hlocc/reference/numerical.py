@@ -39,7 +39,7 @@ def lu(a: Array) -> tuple[Array, Array]:
     for at in np.ndindex(a.shape[:-2]):
         matrix = factors[at]
         for j in range(swaps.shape[-1]):
-            pivot = j + np.argmax(abs(matrix[j:, j].real) + abs(matrix[j:, j].imag))
+            pivot = j + int(np.argmax(abs(matrix[j:, j].real) + abs(matrix[j:, j].imag)))
             matrix[[j, pivot]], swaps[at][j] = matrix[[pivot, j]], pivot + 1
             matrix[j + 1 :, j] /= matrix[j, j] or 1  # A singular matrix has factors too.
             matrix[j + 1 :, j + 1 :] -= np.outer(matrix[j + 1 :, j], matrix[j, j + 1 :])

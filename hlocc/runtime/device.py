@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlocc.frozen import frozen
+from hlocc.target import Dim3
 
 if TYPE_CHECKING:
     from hlocc.runtime.cuda.device import CudaDevice
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 DLPACK_CUDA = 2
 LEAST_ALIGNMENT = 16  # Of any buffer: kernels load this many bytes at once.
 
-Dim3 = tuple[int, int, int]
 Bytes = NDArray[np.uint8]
 
 

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from hlocc.diagnostics import LaunchError
 from hlocc.runtime.device import KernelCall
 from hlocc.sim.kernel import Kernel, parameter_offsets
-from hlocc.target import KIB, MAX_BLOCK_THREADS, Target
+from hlocc.target import KIB, MAX_BLOCK_THREADS, MAX_GRID, Target
 
 MAX_BLOCK = (MAX_BLOCK_THREADS, MAX_BLOCK_THREADS, 64)
-MAX_GRID = ((1 << 31) - 1, 65535, 65535)
 MAX_STATIC_SHARED_BYTES = 48 * KIB
 MAX_PARAMETER_BYTES = 32764
 MAX_LOCAL_BYTES = 512 * KIB

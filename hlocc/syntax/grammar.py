@@ -74,8 +74,8 @@ def _opcode(token: Token) -> Text:
 
 
 def _attribute(token: Token) -> Attribute:
-    key = _find(_KEY, token)
-    return Attribute(_group(key, 1, token), _text(token, key.end()))
+    key, start = _find(_KEY, token), token.start_pos or 0
+    return Attribute(Text(key[1], start + key.start(1)), Text(token[key.end() :].rstrip(), start + key.end()))
 
 
 def _attributes(items: Sequence[Token | Attribute]) -> list[Attribute]:
@@ -128,13 +128,13 @@ class _Actions:
 
     def plain_instruction(self, parts: list[Any]) -> Statement:
         token, *attributes = parts
-        match = _find(_PLAIN_START, token)
+        match, start = _find(_PLAIN_START, token), token.start_pos
         operands: list[Reference | Statement] = [
-            Reference(_group(operand, 2, token), _group(operand, 1, token) if operand[1] else None)
-            for operand in _PLAIN_OPERAND.finditer(token, match.end())
+            Reference(Text(x[2], start + x.start(2)), Text(x[1], start + x.start(1)) if x[1] else None)
+            for x in _PLAIN_OPERAND.finditer(token, match.end())
         ]
-        name, is_root, shape = _group(match, 2, token), bool(match[1]), _group(match, 3, token)
-        return Statement(name, is_root, shape, Operation(_group(match, 4, token), operands), _attributes(attributes))
+        name, shape, opcode = [Text(match[group], start + match.start(group)) for group in (2, 3, 4)]
+        return Statement(name, bool(match[1]), shape, Operation(opcode, operands), _attributes(attributes))
 
     def leaf(self, parts: list[Token]) -> Operation:
         (token,) = parts

@@ -12,6 +12,7 @@ from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import CUBLAS, is_marked
 from hlocc.options import Options
+from hlocc.target import MAX_GRID
 from hlocc.tiling.attention.plan import plan_attention
 from hlocc.tiling.cost import estimate
 from hlocc.tiling.loops import THREADS, plan_loop
@@ -28,7 +29,7 @@ from hlocc.tiling.transposes import plan_transpose
 from hlocc.tiling.tuning import recorded_choice, with_tiling
 
 MAX_BUFFERS = 4000  # A kernel's parameters may take 32,764 bytes.
-MAX_BLOCKS = 2**31 - 1
+MAX_BLOCKS = MAX_GRID[0]
 
 # Each takes those of the pieces that suit it, if any do. What none takes becomes loops.
 Planner = Callable[[Region, Sequence[Piece], Options], Part | None]

@@ -85,7 +85,8 @@ def _frame(
     if hero.op in (Op.REDUCE_WINDOW, Op.CONVOLUTION) and kept >= busy:
         return None
     vector = vector_width(region, pieces, _volume(hero))
-    arrays = sum(node not in region and node.shape.size >= _volume(hero) for node in region.behind(folds))
+    # A part of a concatenation takes as many registers as the whole would.
+    arrays = sum(node not in region and node.shape.size >= _volume(hero) // 4 for node in region.behind(folds))
     if inner == 1:
         return _row_frame(kept, size, math.gcd(vector, size), arrays, options)
     whole_rows = any(kept_minor_size(f) == 1 and (fold_size(f), _volume(f)) == (inner, _volume(hero)) for f in folds)

@@ -17,7 +17,8 @@ from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DTYPES, DType
 from hlocc.ir.limits import MAX_ELEMENTS, MAX_RANK
 from hlocc.machine import too_big
-from hlocc.runtime.device import Access, Argument, Device, Dim3, KernelCall, Pointer, TensorMap
+from hlocc.runtime.device import Access, Argument, Device, KernelCall, Pointer, TensorMap
+from hlocc.target import Dim3
 from hlocc.tools.files import atomic_output, read_text
 
 T = TypeVar("T")

@@ -249,7 +249,7 @@ def sass_of(outcome):
     assert not assembly.warnings
     _, *parts = re.split(r"^\.text\.(\w+):", disassemble(assembly.cubin), flags=re.MULTILINE)
     kernels = dict(zip(parts[::2], parts[1::2]))
-    for launch in (launch for launches in outcome.compilation.kernels.launches.values() for launch in launches):
+    for launch in outcome.compilation.kernels.launches.values():
         resources = assembly.kernels[launch.kernel]
         assert resources.spill_bytes == resources.stack_bytes == 0
         assert launch.shared_bytes <= outcome.compilation.options.target.shared_bytes

@@ -117,7 +117,7 @@ class Lowered:
         self.schedule = schedule(module, Options())
         self.buffers = assign_buffers(self.schedule)
         self.fusions = kernel_fusions(self.schedule)
-        launches = {node: (KernelLaunch(str(i), (1, 1, 1), (1, 1, 1), 0, ()),) for i, node in enumerate(self.fusions)}
+        launches = {node: KernelLaunch(str(i), (1, 1, 1), (1, 1, 1), 0, ()) for i, node in enumerate(self.fusions)}
         self.executable = emit_executable(module, self.schedule, self.buffers, launches, Options())
 
     @property

@@ -17,7 +17,7 @@ from hlocc.passes.attention.scores import VIEWS, Scores, Sink
 from hlocc.target import Target
 from hlocc.tiling.attention.chain import MIXING, SCORING
 from hlocc.tiling.attention.tiles import MOST_ROWS
-from hlocc.tiling.plan import plan_fusion
+from hlocc.tiling.plan import plan_alike
 from hlocc.tiling.schedule import Refusal
 
 LONGEST_MASK = 48  # Instructions that are copied into each kernel. Random numbers take more.
@@ -148,7 +148,7 @@ class KernelWriter:
         body = Computation.of("attention", parameters, build.one_or_tuple([inner[total] for total in totals]))
         fusion = build.inherit(build.fusion(operands, body, Fusion("kInput")), self._name)
         try:
-            _, schedule = plan_fusion(fusion, options)
+            schedule = plan_alike(fusion, options).schedule
         except Refusal:
             raise Mismatch from None
         if any(part.kind != "attention" for part in schedule.parts):

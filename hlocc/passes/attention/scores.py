@@ -75,7 +75,7 @@ class Scores:
         self.computation, self.order = computation, order
         self.arrays = self._flood(Labelled(maximum.operands[0], order), derived)
         folds = {user: None for node in self.arrays for user in computation.users[node] if not self._passes_on(user)}
-        self.position = {node: i for i, node in enumerate(computation.instructions)}
+        self.position = computation.position
         self.sinks = [self._sink(node, maximum) for node in sorted(folds, key=self.position.__getitem__)]
         self.maximum = next(sink for sink in self.sinks if sink.node is maximum)
         self.dots = {node: Product.of_result(array) for node, array in self.arrays.items() if node.op is Op.DOT}

@@ -64,7 +64,7 @@ class Groups:
         computation, seeds = open_seeds(_prepared(computation))
         self.computation = computation
         self._seeds = {node: seed for seed in seeds for node in seed}
-        self.position = {node: i for i, node in enumerate(computation.instructions)}
+        self.position = computation.position
         self.owner: dict[Instruction, Group] = {}
         self.readers: dict[Instruction, dict[Group, None]] = {node: {} for node in computation.instructions}
         self.alive: dict[Group, None] = {}

@@ -1,5 +1,7 @@
 """Turning groups into fusion instructions."""
 
+from collections.abc import Callable
+
 from hlocc.diagnostics import CompileError
 from hlocc.ir import build
 from hlocc.ir.attrs import Alias, Fusion
@@ -33,31 +35,35 @@ def outline(groups: Groups, judge: Judge) -> Computation:
         if not group.members:
             new.update({node: node.with_inputs(tuple(map(value, node.operands))) for node in group.owned})
         elif (region := groups.region(group)).outputs:
-            fusion = _fusion(region, [value(source) for source in region.inputs], judge)
+            fusion = _fusion(region, value, judge)
             results = build.elements(fusion)
             new.update({node: build.inherit(result, node) for node, result in zip(region.outputs, results)})
     parameters, effects = [new[node] for node in computation.parameters], [new[node] for node in computation.effects]
     return Computation.of(computation.name, parameters, value(computation.root), effects)
 
 
-def _fusion(region: Region, operands: list[Instruction], judge: Judge) -> Instruction:
+def _fusion(region: Region, value: Callable[[Instruction], Instruction], judge: Judge) -> Instruction:
     # It takes its name and its place in the source from the instruction that does the most.
     hero = max(reversed(region.nodes), key=lambda node: node.op.kind.value * bool(instructions_of(node)))
     verdict = judge.verdict(region)
     if isinstance(verdict, str):
         raise CompileError(hero.span, f"'{hero.name}' cannot be compiled: {verdict}")
-    inner = {node: build.parameter(i, node.shape, f"{node.name}.in") for i, node in enumerate(region.inputs)}
+    # In an order that the rest of the graph has no say in, so that more fusions come to the same kernel.
+    inputs = list(dict.fromkeys(region.cone(region.outputs).inputs + region.inputs))
+    inner = {node: build.parameter(i, node.shape, f"{node.name}.in") for i, node in enumerate(inputs)}
     parameters = list(inner.values())
     for node in region.nodes:
         inner[node] = node.with_inputs(tuple([inner[operand] for operand in node.operands]))
     root = build.one_or_tuple([inner[node] for node in region.outputs])
     name = f"{hero.name}.fusion"
     body = Computation(f"{hero.name}.fused", tuple(parameters), root, tuple(dict.fromkeys([*inner.values(), root])))
-    aliases = tuple(Alias((output,) * root.shape.is_tuple, operand) for output, operand in verdict.in_place)
+    in_place = [(output, inputs.index(region.inputs[source])) for output, source in verdict.in_place]
+    aliases = tuple(Alias((output,) * root.shape.is_tuple, operand) for output, operand in in_place)
     record = Fusion("kLoop" if set(verdict.kinds) == {"loop"} else "kInput", aliases)
     metadata = tuple(pair for pair in hero.extras if pair[0] == "metadata")
+    operands = tuple(map(value, inputs))
     return Instruction(
-        Op.FUSION, tuple(operands), record, shape=root.shape, calls=(body,), name=name, span=hero.span, extras=metadata
+        Op.FUSION, operands, record, shape=root.shape, calls=(body,), name=name, span=hero.span, extras=metadata
     )
 
 

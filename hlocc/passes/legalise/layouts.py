@@ -1,5 +1,6 @@
 """Forgets where another compiler had placed things: layouts, copies, sharding domains and control dependencies."""
 
+import re
 from functools import cache
 
 from hlocc.ir.graph import Computation, Instruction, Module
@@ -10,6 +11,8 @@ from hlocc.options import Options
 from hlocc.passes.legalise.driver import converted
 from hlocc.passes.manager import Pass
 
+_DROPPED = (Op.COPY, Op.DOMAIN)
+_LAUNCH_COUNT = re.compile(r'\blaunches="\d+",|,?\blaunches="\d+"')  # Here, every launch is one instruction.
 _STALE_HEADER = ("entry_computation_layout", "is_scheduled")
 
 
@@ -20,8 +23,11 @@ def drop_layouts(module: Module, options: Options) -> Module:
         new: dict[Instruction, Instruction] = {}
         for node in computation.instructions:
             operands, shape = tuple([new[operand] for operand in node.operands]), row_major(node.shape)
-            if node.op in (Op.COPY, Op.DOMAIN):
+            if node.op in _DROPPED:
                 new[node] = converted(operands[0], shape)
+            elif node.extras and _LAUNCH_COUNT.search(marks := node.extra("frontend_attributes") or ""):
+                plain = node.with_extra("frontend_attributes", _LAUNCH_COUNT.sub("", marks))
+                new[node] = plain.replace(operands=operands, shape=shape, after=())
             elif operands == node.operands and shape == node.shape and not node.after:
                 new[node] = node
             else:

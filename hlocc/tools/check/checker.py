@@ -71,8 +71,10 @@ class Checker:
         if not (found := self._first_wrong_launch(case._replace(module=compilation.schedule.module))):
             return None
         node, operands, iterations = found.site
-        kernels = ", ".join(launch.kernel for launch in compilation.kernels.launches.get(node, ()))
-        culprit = f"the kernel of '{compilation.schedule.names[node]}' ({kernels or 'a library call'})"
+        launch = compilation.kernels.launches.get(node)
+        culprit = (
+            f"the kernel of '{compilation.schedule.names[node]}' ({launch.kernel if launch else 'a library call'})"
+        )
         if node.op is Op.FUSION and (mismatch := self._test_device(body := case.calling(node.calls[0], operands))):
             found = locate(body, mismatch, self._test_device, iterations)
         return self._finding(found, self._test_device, culprit)

@@ -57,7 +57,7 @@ def describe_launches(compilation: Compilation, labels: Labels) -> list[Launch]:
 
 def _describe(node: Instruction, runs: int, compilation: Compilation, labels: Labels) -> Launch:
     options, target = compilation.options, compilation.options.target
-    kernels = compilation.kernels.launches.get(node, ())
+    kernels = [launch] if (launch := compilation.kernels.launches.get(node)) else []
     exchange, us = communication(node, target), metrics.estimate_us(node, options)
     if node.op is Op.FUSION and memset_byte(node) is None:
         region, schedule = plan_fusion(node, options)
