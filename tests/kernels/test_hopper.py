@@ -78,7 +78,7 @@ def test_the_pipeline_wraps_its_ring_and_its_tiles_over_ragged_edges(engine, dty
     assert (part.blocks, part.grid) == (4, 3)
     assert 2 * pipeline.product.step.size > pipeline.product.tiles.stages
     assert "cp.async.bulk.tensor" in outcome.ptx and "ld.global" not in outcome.ptx
-    assert ("setmaxnreg" in outcome.ptx) == (m == 128)
+    assert ("setmaxnreg" in outcome.ptx) == (m == 128 and (engine is Engine.TMA or n == 256))
     assert outcome.total("bank_conflicts") == 0
 
 
@@ -265,11 +265,13 @@ def workload(name, arch="sm_90a"):
 
 @needs_ptxas
 @needs_nvdisasm
-@pytest.mark.parametrize("engine", [Engine.TMA, Engine.RELAY])
-def test_a_light_kernel_still_starts_with_the_registers_that_it_shares_out(engine):
-    body = matmul("bf16", 128, 256, 16)
-    (sass,) = sass_of(planned(body, **forced(body, engine, 128, 16)))
-    assert "USETMAXREG" in sass
+@pytest.mark.parametrize(
+    ("engine", "n", "trades"), [(Engine.TMA, 16, True), (Engine.RELAY, 256, True), (Engine.RELAY, 128, False)]
+)
+def test_a_kernel_starts_with_the_registers_that_it_shares_out(engine, n, trades):
+    body = matmul("bf16", 128, 256, n)
+    (sass,) = sass_of(planned(body, **forced(body, engine, 128, n)))
+    assert ("USETMAXREG" in sass) == trades
 
 
 @needs_shared

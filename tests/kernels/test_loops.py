@@ -1,8 +1,10 @@
 import re
 import sys
 
+import numpy as np
 import pytest
 
+from hlocc.ir.dtypes import DTYPES
 from tests.kernels.harness import check, compiled
 
 
@@ -146,3 +148,35 @@ def test_a_long_fusion_leaves_the_recursion_limit_as_it_was():
     limit = sys.getrecursionlimit()
     assert len(check("\n".join(["x0 = s32[8] parameter(0)", *lines])).launches) == 1
     assert sys.getrecursionlimit() == limit
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_pairs_of_narrow_floats_stay_packed_and_round_as_written(dtype, arch):
+    body = f"""
+        x = {dtype}[4096] parameter(0)
+        y = {dtype}[4096] parameter(1)
+        k = {dtype}[] constant(0.3)
+        scale = {dtype}[4096] broadcast(k), dimensions={{}}
+        product = multiply(x, y)
+        difference = subtract(scale, product)
+        high = maximum(difference, y)
+        ROOT low = minimum(high, x)"""
+    values = np.random.default_rng(0).normal(size=(2, 4096))
+    values[:, :36] = np.reshape(np.meshgrid(*[[np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-7]] * 2), (2, 36))
+    arrays = list(values.astype(DTYPES[dtype].numpy))
+    outcome = check(body, arrays=arrays, arch=arch, multiprocessors=1)
+    assert f"max.NaN.{dtype}x2" in outcome.ptx and f"max.NaN.{dtype} " not in outcome.ptx
+
+
+def test_operands_at_different_places_in_their_pairs_are_not_packed():
+    check(
+        """
+        x = bf16[2048,2] parameter(0)
+        swapped = reverse(x), dimensions={1}
+        row = bf16[2048] parameter(1)
+        spread = bf16[2048,2] broadcast(row), dimensions={0}
+        difference = subtract(x, swapped)
+        ROOT scaled = multiply(difference, spread)""",
+        multiprocessors=1,
+    )
