@@ -62,6 +62,8 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> None:
         try:
+            if sys.stdout is None:
+                raise InputError("standard output is closed")
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: warn(str(message))
                 super().invoke(ctx)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hlocc.codegen.builder import Value
 from hlocc.codegen.kernel import Kernel
 from hlocc.codegen.memory import Address, SharedBuffer, load
-from hlocc.codegen.words import operand_list, to_words
+from hlocc.codegen.words import operand_list
 from hlocc.index.digits import hardware_digits, register_digit
 from hlocc.index.expr import Expr, Level
 from hlocc.ir.dtypes import DType
@@ -36,10 +36,10 @@ def load_square(k: Kernel, buffer: SharedBuffer, layout: TileLayout, first: Expr
     return k.builder.asm(f"{form}, {address.text(4)};", [DType.U32] * 4, address.register, ordered=True)
 
 
-def store_square(address: Address, values: Sequence[Value]) -> None:
-    """A square's eight 16-bit results. Lanes 0 to 15 give the addresses of its rows, and the rest of their middles."""
+def store_square(address: Address, words: Sequence[Value]) -> None:
+    """A square's 16-bit results, in pairs. Lanes 0 to 15 give the addresses of its rows, the rest of their middles."""
     text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 {address.text(0)}, {operand_list(1, 4)};"
-    address.register.builder.asm(text, [], address.register, *to_words(values), ordered=True)
+    address.register.builder.asm(text, [], address.register, *words, ordered=True)
 
 
 def multiply_square(

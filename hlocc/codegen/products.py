@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from hlocc.codegen.builder import Value
+from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.fragments import load_square, multiply_square, store_square
 from hlocc.codegen.kernel import Kernel
 from hlocc.codegen.memory import SharedBuffer, barrier, shared_pointer, store
@@ -11,6 +11,7 @@ from hlocc.codegen.staging import finish_staging, start_staging, tile_buffer
 from hlocc.codegen.tile import Tile, points
 from hlocc.codegen.warpgroups import warpgroup_index
 from hlocc.codegen.wgmma import MatrixAccumulator, SharedMatrix, proxy_fence
+from hlocc.codegen.words import to_words
 from hlocc.index.digits import hardware_digits, number, register_digit
 from hlocc.index.expr import Digit, Expr, Level
 from hlocc.ir.dtypes import DType
@@ -77,16 +78,25 @@ def _squares(tiles: Tiles, columns: int) -> tuple[Digit, Digit, Expr, Expr, Expr
 def stash_result(k: Kernel, tiles: Tiles, totals: Sequence[Value], buffer: SharedBuffer) -> None:
     """Store a chunk of the result. Its values lie alike in the registers of mma.sync and of wgmma."""
     down, across, first_row, first_column, lane = _squares(tiles, tiles.chunk)
-    values = [convert(total, buffer.dtype) for total in totals]
-    if buffer.dtype.bytes == 2 and k.builder.options.target.has_stmatrix:
+    if _is_packed(buffer.dtype, k.builder):
         slot = (first_row + lane % FRAGMENT) * tiles.pitch + first_column + lane // FRAGMENT * 8
         for i, square in enumerate(points((down, across))):
-            store_square(buffer.address(k.indices, slot, square), values[8 * i : 8 * i + 8])
+            store_square(buffer.address(k.indices, slot, square), totals[4 * i : 4 * i + 4])
         return
     half, lower, pair = (register_digit(name, 2) for name in ("half", "lower", "pair"))
     row = first_row + lower.expr * 8 + lane // 4
     column = first_column + half.expr * 8 + lane % 4 * 2 + pair.expr
-    store(k.indices, buffer, row * tiles.pitch + column, Tile((down, across, half, lower, pair), values))
+    store(k.indices, buffer, row * tiles.pitch + column, Tile((down, across, half, lower, pair), list(totals)))
+
+
+def _is_packed(result: DType, builder: Builder) -> bool:
+    """Whether `finish` gives the result in words, for stmatrix, rather than in elements."""
+    return result in (DType.BF16, DType.F16) and builder.options.target.has_stmatrix
+
+
+def _finished(totals: Sequence[Value], result: DType) -> list[Value]:
+    values = [convert(total, result) for total in totals]
+    return to_words(values) if _is_packed(result, totals[0].builder) else values
 
 
 def _total_type(product: Product) -> DType:
@@ -115,7 +125,10 @@ class Warpgroup:
     def finish(self) -> list[Value]:
         for accumulator in self.accumulators:
             accumulator.wait()
-        return [total for accumulator in self.accumulators for total in accumulator.values]
+        result, first = self.product.problem.result, self.accumulators[0]
+        if _is_packed(result, first.builder) and first.dtype is DType.F32:
+            return [word for accumulator in self.accumulators for word in accumulator.rounded_pairs(result)]
+        return _finished([total for accumulator in self.accumulators for total in accumulator.values], result)
 
 
 class _Warp:
@@ -143,7 +156,8 @@ class _Warp:
                         total.value = result
 
     def finish(self) -> list[Value]:
-        return [total.value for squares in self.squares for square in squares for total in square]
+        totals = [total.value for squares in self.squares for square in squares for total in square]
+        return _finished(totals, self.product.problem.result)
 
     def _fragments(
         self, buffer: SharedBuffer, layout: TileLayout, first: Expr, squares: Digit, depth: int

@@ -47,7 +47,8 @@ def specialise(
 ) -> None:
     """The first one or two warpgroups consume, given their index. One thread of the next produces. A last may finish.
 
-    Nothing may follow in the block, since the warpgroups trade registers, unless the consumers are light.
+    All wait for each other first. Unless the consumers are light, the warpgroups trade registers, so nothing may
+    follow in the block.
     """
     assert consumers in (1, 2)
 
@@ -74,18 +75,19 @@ def specialise(
     def others() -> None:
         builder.either(warpgroup.eq(consumers), producer, finisher)
 
+    with builder.when(_thread(builder).eq(0)):
+        proxy_fence(builder)  # After the mbarriers that it has made.
+    barrier(builder)
     warpgroup = warpgroup_index(builder)
     builder.either(warpgroup < consumers, consumer, others if finish else producer)
 
 
 def _initialise(pointer: Value, arrivals: Sequence[int]) -> None:
-    """The whole block makes mbarriers that each wait for so many threads."""
+    """Make mbarriers that each wait for so many threads. They are ready for use once the block has specialised."""
     builder = pointer.builder
     with builder.when(_thread(builder).eq(0)):
         for i, count in enumerate(arrivals):
             builder.asm(f"mbarrier.init.shared::cta.b64 [$0+{i * MBARRIER_BYTES}], {count};", [], pointer, ordered=True)
-        proxy_fence(builder)
-    barrier(builder)
 
 
 def _arrive(mbarrier: Value, condition: Condition = True) -> None:

@@ -64,15 +64,16 @@ class MatrixAccumulator:
     @property
     def values(self) -> list[Value]:
         """Not to be read or set between `multiply` and the `wait` that ends it."""
-        values = []
-        for start in range(0, len(self._totals), MOVED_TOGETHER):
-            moves = [f"mov.b32 ${i}, {total};" for i, total in enumerate(self._totals[start : start + MOVED_TOGETHER])]
-            values += self.builder.asm(NEWLINE.join(moves), [self.dtype] * len(moves), ordered=True)
-        return values
+        return self._take("mov.b32", self._totals, self.dtype)
 
     @values.setter
     def values(self, values: Sequence[Value]) -> None:
         self._issue([f"mov.b32 {total}, ${i};" for i, total in enumerate(self._totals)], *values)
+
+    def rounded_pairs(self, dtype: DType) -> list[Value]:
+        """The values as 16-bit floats, two to a word."""
+        pairs = [f"{high}, {low}" for low, high in zip(self._totals[::2], self._totals[1::2])]
+        return self._take(f"cvt.rn.{dtype}x2.f32", pairs, DType.U32)
 
     def multiply(self, left: SharedMatrix | Sequence[Value], right: SharedMatrix, *, add: bool = True) -> None:
         """Start one group of instructions over the tiles' whole depth. The left may be 32-bit words in registers."""
@@ -95,6 +96,13 @@ class MatrixAccumulator:
     def wait(self, pending: int = 0) -> None:
         """Wait for all but the warp's latest `pending` groups, whichever accumulators they belong to."""
         self._issue([f"wgmma.wait_group.sync.aligned {pending};"])
+
+    def _take(self, opcode: str, sources: Sequence[str], dtype: DType) -> list[Value]:
+        values = []
+        for start in range(0, len(sources), MOVED_TOGETHER):
+            lines = [f"{opcode} ${i}, {source};" for i, source in enumerate(sources[start : start + MOVED_TOGETHER])]
+            values += self.builder.asm(NEWLINE.join(lines), [dtype] * len(lines), ordered=True)
+        return values
 
     def _issue(self, lines: Sequence[str], *arguments: Value) -> None:
         self.builder.asm(NEWLINE.join(lines), [], *arguments, ordered=True)

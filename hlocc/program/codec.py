@@ -25,13 +25,19 @@ def _field_types(record: Any) -> dict[str, Any]:
 
 
 @cache
+def _layout(record: Any) -> list[tuple[str, Any, Any]]:
+    """Each field's name, default and type."""
+    return [(field.name, field.default, _field_types(record)[field.name]) for field in fields(record)]
+
+
+@cache
 def _parts(hint: Any) -> tuple[Any, tuple[Any, ...]]:
     origin = get_origin(hint)
     return UnionType if origin is Union else origin, get_args(hint)
 
 
 def encode(value: Any, hint: Any = None) -> Any:
-    if isinstance(value, int | str | None):
+    if value is None or isinstance(value, (int, str)):
         return value
     if isinstance(value, bytes):
         return base64.b64encode(value).decode("ascii")
@@ -41,9 +47,9 @@ def encode(value: Any, hint: Any = None) -> Any:
     if isinstance(value, tuple):
         return [encode(item, arguments[0]) for item in value]
     encoded = {"type": type(value).__name__} if origin is UnionType else {}
-    for field in fields(value):
-        if (item := getattr(value, field.name)) != field.default:
-            encoded[field.name] = encode(item, _field_types(type(value))[field.name])  # type: ignore[arg-type]
+    for name, default, kind in _layout(value.__class__):
+        if (item := getattr(value, name)) != default:
+            encoded[name] = item if kind in (int, str) else encode(item, kind)
     return encoded
 
 

@@ -19,6 +19,7 @@ _OTHER_FORMATS = {
     r"^ *(?:entry_computation_name|hlo_module) *[:{]": f"an HLO proto in text format, not HLO text; {_FROM_JAX}",
     r"HloModule [^\n]*\\n[^\n]*ENTRY": "HLO whose newlines are escaped as \\n; print the string instead of its repr",
     r"^\.version \d": "PTX, not HLO text",
+    r"\A[^\s={}]+\.(?:hlo|txt|gz)\Z": "the name of a file, not HLO text; pass what the file holds",
 }
 _SNIFFED_LENGTH = 1 << 14
 _HEADER_LINE = re.compile(r"\s*+HloModule [^\n\\]*+$", re.M)

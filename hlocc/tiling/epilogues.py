@@ -10,8 +10,12 @@ from hlocc.index.moves import reshaped
 from hlocc.ir.attrs import Dims, Slice
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
+from hlocc.tiling.cost import instructions_of
 from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Write
+
+FEW_STREAMS = 3  # Arrays of the outputs' size, the product's sections among them.
+LITTLE_WORK = 16  # Instructions for each element.
 
 
 @frozen
@@ -31,11 +35,13 @@ class Epilogue:
         return self.matmul.n // self.sections
 
     @property
-    def streams(self) -> int:
-        """How many arrays of the outputs' size it reads: the sections, and inputs other than the product's."""
+    def waits_for_loads(self) -> bool:
+        """Whether it has few loads and little arithmetic for each element, and so little to do during a load."""
         behind = set(self.region.behind(piece.node for piece in self.pieces))
         own = behind.difference(self.region.behind([self.matmul.node]))
-        return self.sections + sum(x not in self.region and x.shape.size >= self.pieces[0].size for x in own)
+        whole = [x for x in own if x.shape.size >= self.pieces[0].size]
+        streams = self.sections + sum(x not in self.region for x in whole)
+        return streams <= FEW_STREAMS and (streams > self.sections or sum(map(instructions_of, whole)) <= LITTLE_WORK)
 
     def writes(self, batch: Expr, row: Expr, column: Expr, guards: Iterable[Within] = ()) -> list[Write]:
         at = follow(self.region, self.matmul.node, self.matmul.result_index(batch, row, column))

@@ -24,7 +24,6 @@ from hlocc.tiling.tiles import ROW_PADDING, WIDEST_TILE, Engine, Problem, Tiles,
 from hlocc.tiling.trace import trace, written
 
 GROUPED_ROWS = 8  # Neighbouring blocks take this many tiles of a column, and so share their operands in L2.
-FEW_STREAMS = 3
 
 
 @frozen
@@ -206,7 +205,7 @@ class _Block:
         )
         passes = ceil_div(rows, lines)
         # A persistent block has no neighbour to hide the latency of its loads, so it makes as many as it can hold.
-        is_deep = vector <= 2 or (tiles.engine.is_persistent and epilogue.streams <= FEW_STREAMS)
+        is_deep = vector <= 2 or (tiles.engine.is_persistent and epilogue.waits_for_loads)
         unroll = min(passes, 4 if is_deep else 2)
         down = Axis((loop_digit("pass", passes // unroll), register_digit("down", unroll), line, far, near), rows)
         across = number(register_digit("across", columns // (lanes * vector)), lane, register_digit("vector", vector))

@@ -198,3 +198,8 @@ def test_a_collective_among_several_ranks_is_recorded():
     }"""
     thunk, _ = json.loads(str(hlocc.compile(text)).splitlines()[2].removeprefix("//|"))["thunks"]
     assert (thunk["opcode"], thunk["reducer"], thunk["groups"]) == ("all-reduce", "add", [[0, 1], [2, 3]])
+
+
+def test_the_name_of_a_file_is_not_taken_for_its_text():
+    with pytest.raises(hlocc.InputError, match="the name of a file"):
+        hlocc.compile("dumps/model.hlo")

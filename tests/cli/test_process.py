@@ -64,7 +64,10 @@ def test_a_closed_pipe_is_quiet():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
-@pytest.mark.parametrize(("line", "stream"), [("hlocc run - <&-", "input"), ("hlocc compile m.hlo >&-", "output")])
+@pytest.mark.parametrize(
+    ("line", "stream"),
+    [("hlocc run - <&-", "input"), ("hlocc compile m.hlo >&-", "output"), ("hlocc explain m.hlo >&-", "output")],
+)
 def test_a_closed_stream_is_no_internal_error(folder, line, stream):
     done = shell(line, folder)
     assert (done.returncode, done.stderr) == (2, f"hlocc: error: standard {stream} is closed\n")

@@ -1,8 +1,12 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
+from hlocc.options import Options
 from hlocc.tiling.plan import plan
 from hlocc.tiling.region import Region
+from hlocc.tiling.schedule import Refusal
 from tests.kernels.harness import check, compiled
 
 RESULTS = {"bf16": "f32", "f16": "f16", "f32": "f32", "s8": "s32", "f8e4m3fn": "f32", "f64": "f64", "c64": "c64"}
@@ -142,3 +146,16 @@ def test_an_infinity_in_one_row_stays_there():
     a, b = np.ones((20, 13), np.float32), np.ones((13, 9), np.float32)
     a[3, 12] = b[12, 8] = np.inf
     check(matmul("f32", 20, 13, 9), arrays=[a, b])
+
+
+@pytest.mark.parametrize(("columns", "is_refused"), [(256, False), (264, True)])
+def test_a_fold_in_an_operand_is_refused_if_several_tiles_would_repeat_it(columns, is_refused):
+    module = compiled(f"""
+        x = f32[64,64,2] parameter(0)
+        w = f32[64,{columns}] parameter(1)
+        zero = f32[] constant(0)
+        pooled = reduce(x, zero), dimensions={{2}}, to_apply=add_f32
+        ROOT y = dot(pooled, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}""").module
+    region = Region.of_nodes(tuple(x for x in module.entry.instructions if x.name not in ("x", "w")))
+    with pytest.raises(Refusal, match="'pooled' would be computed again") if is_refused else nullcontext():
+        assert [part.kind for part in plan(region, Options()).parts] == ["matmul"]

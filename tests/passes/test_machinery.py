@@ -44,6 +44,17 @@ def test_the_observer_sees_each_pass_and_its_rules():
     ]
 
 
+def test_a_pass_runs_again_only_if_it_may_have_something_to_do():
+    runs = []
+
+    def watched(name, changes, is_idempotent=False):
+        return Pass(name, lambda m, _: runs.append(name) or (m.replace() if changes else m), "", is_idempotent)
+
+    idle, settling, restless = watched("idle", False), watched("settling", True, True), watched("restless", True)
+    run_passes(module_of(negate), [idle, idle, settling, idle, settling, restless, restless, settling], Options())
+    assert runs == ["idle", "settling", "idle", "restless", "restless", "settling"]
+
+
 def test_a_pass_that_breaks_the_module_is_named():
     broken = module_of(lambda x: negate(x).replace(shape=Shape(DType.F32, (5,))))
     with pytest.raises(InternalError, match="the pass 'careless' left an invalid module"):

@@ -120,7 +120,7 @@ def _with_wgmma(k: Kernel, step: Attention, epilogue: Epilogue) -> None:
     base, consumers = shared_pointer(builder), tiles.rows // WGMMA_ROWS
     first, end = _live_steps(k, step)
     if computed := [transfer for transfer in operands.resident if not transfer.boxes]:
-        _stage(k, computed, base)  # Making a ring is a barrier.
+        _stage(k, computed, base)  # Specialising is a barrier.
         builder.asm("cp.async.commit_group;", [], ordered=True)
         builder.asm("cp.async.wait_group 0;", [], ordered=True)
         proxy_fence(builder)
