@@ -17,6 +17,7 @@ from hlocc.memo import forget_answers
 from hlocc.options import Options
 from hlocc.passes.manager import Observer, Pass, Step, run_passes
 from hlocc.program.executable import Executable
+from hlocc.program.file import format_program
 from hlocc.program.signature import ArraySpec, parameter_specs
 from hlocc.remembered import Outcome, recall, remember
 
@@ -105,18 +106,9 @@ class Compilation:
 
         return emit_executable(self.module, self.schedule, self.buffers, self.kernels.launches, self.options)
 
-    @cached_property
-    @collector_paused()
+    @property
     def executable(self) -> Executable:
-        if self._recalled:
-            return self._recalled.executable
-        plan = self.plan
-        self.progress("compiling to PTX")
-        forget_answers()
-        executable = replace(plan, ptx=self.kernels.ptx())
-        if isinstance(self.source, Source) and self.options.cache:
-            remember(self.source, self.options, Outcome(executable, self.warnings))
-        return executable
+        return self._outcome.executable
 
     @cached_property
     @collector_paused()
@@ -134,7 +126,7 @@ class Compilation:
 
         if "optimised" in vars(self):
             return warnings(self.optimised)
-        return self._recalled.warnings if self._recalled and "executable" in vars(self) else []
+        return self._outcome.warnings if "_outcome" in vars(self) else []
 
     def hlo(self) -> Module:
         """The scheduled module or, if the user chose the passes, the module after just those."""
@@ -146,11 +138,10 @@ class Compilation:
 
     def emit(self, kind: str) -> str:
         """The text of `--emit program`, `hlo`, `llvm`, `thunks`, `buffers` or `stats`."""
-        from hlocc.program.file import format_program
         from hlocc.program.listing import format_thunks
 
         texts: dict[str, Callable[[], str]] = {
-            "program": lambda: format_program(self.executable),
+            "program": lambda: self._outcome.text,
             "hlo": lambda: str(self.hlo()),
             "llvm": lambda: self.kernels.llvm(),
             "thunks": lambda: format_thunks(self.plan),
@@ -163,6 +154,20 @@ class Compilation:
         from hlocc.lowering.listing import format_buffers
 
         return format_buffers(self.schedule, self.buffers)
+
+    @cached_property
+    @collector_paused()
+    def _outcome(self) -> Outcome:
+        if self._recalled:
+            return self._recalled
+        plan = self.plan
+        forget_answers()
+        self.progress("compiling to PTX")
+        executable = replace(plan, ptx=self.kernels.ptx())
+        outcome = Outcome(executable, format_program(executable), self.warnings)
+        if isinstance(self.source, Source) and self.options.cache:
+            remember(self.source, self.options, outcome)
+        return outcome
 
     @cached_property
     def _recalled(self) -> Outcome | None:

@@ -12,7 +12,7 @@ from hlocc.cache import cache_directory
 from hlocc.diagnostics import Source
 from hlocc.options import Options, has_cufft
 from hlocc.program.executable import Executable
-from hlocc.program.file import format_program, parse_program
+from hlocc.program.file import parse_program
 from hlocc.store import Store
 
 DEPENDENCIES = ("llvmlite", "ml_dtypes", "numpy")  # The last two compute folded constants.
@@ -21,6 +21,7 @@ FOLDERS = 4  # Few, since an entry must fit its folder's share of the store, and
 
 class Outcome(NamedTuple):
     executable: Executable
+    text: str  # Of its file.
     warnings: list[str]
 
 
@@ -31,12 +32,12 @@ def recall(source: Source, options: Options) -> Outcome | None:
     name, warnings = json.loads(heading)
     if warnings and name != source.name:  # They would point at another file.
         return None
-    return Outcome(parse_program(program), warnings)
+    return Outcome(parse_program(program), program, warnings)
 
 
 def remember(source: Source, options: Options, outcome: Outcome) -> None:
     heading = json.dumps([source.name, outcome.warnings])
-    _store().put(_recipe(source, options), f"{heading}\n{format_program(outcome.executable)}")
+    _store().put(_recipe(source, options), f"{heading}\n{outcome.text}")
 
 
 def _store() -> Store:

@@ -19,7 +19,7 @@ COMPUTED = (Kind.ELEMENTWISE, Kind.REINDEX, Kind.MOVE, Kind.REDUCTION, Kind.CONT
 VIEWS = (Op.BROADCAST, Op.RESHAPE, Op.CONSTANT, Op.SLICE, Op.IOTA)
 LONGEST_CHAIN = 200
 LONGEST_VIEW = 24  # Views are fused without asking the planner, which refuses indices that nest too deep.
-SEARCH_LIMITS = (8, 200)  # Groups further apart are taken to depend on each other, so that time stays linear.
+SEARCH_LIMITS = (8, 64)  # Groups further apart are taken to depend on each other, so that time stays linear.
 
 Nodes = dict[Instruction, None]  # A set that keeps its order.
 

@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import count
+from operator import attrgetter
 from typing import NamedTuple
 
 from hlocc.ir.graph import Instruction
@@ -21,15 +22,17 @@ COSTLY_TO_PLAN = 96  # Instructions.
 PATIENCE = 4
 SIBLING_BYTES = 4096  # A smaller shared operand is no reason to merge.
 
+_BYTES = attrgetter("shape.bytes")
+
 
 class Move(NamedTuple):
     rule: str
-    parts: tuple[Group, ...]
-    copied: Group | None = None  # If given, each part takes a copy of it. Otherwise the parts become one.
+    old: tuple[Group, ...]
+    copied: Group | None = None  # If given, it is the last of them, and each other takes a copy. Else all become one.
 
     @property
-    def old(self) -> tuple[Group, ...]:
-        return (*self.parts, self.copied) if self.copied else self.parts
+    def parts(self) -> tuple[Group, ...]:
+        return self.old[:-1] if self.copied else self.old
 
     def new(self, groups: Groups) -> list[Group]:
         return [groups.union([part], self.copied) for part in self.parts] if self.copied else [groups.union(self.parts)]
@@ -90,15 +93,15 @@ def _work_us(group: Group) -> float:
 def _best_saving(move: Move, judge: Judge) -> float:
     """A launch, and the traffic of the values that the groups pass or share."""
     if move.copied:
-        passed = _bytes(move.copied.owned) * (len(move.parts) + 1)
+        passed = _bytes(move.copied.owned) * len(move.old)
     else:
-        a, b = move.parts
+        a, b = move.old
         passed = _bytes(a.inputs.keys() & b.inputs.keys()) + 2 * _bytes(a.owned.keys() & b.inputs.keys())
     return LAUNCH_US + passed / judge.options.target.bytes_per_us
 
 
 def _bytes(nodes: Iterable[Instruction]) -> int:
-    return sum([node.shape.bytes for node in nodes])
+    return sum(map(_BYTES, nodes))
 
 
 def _saving(groups: Groups, judge: Judge, move: Move, new: list[Group]) -> float:
@@ -126,8 +129,8 @@ def _moves(groups: Groups, group: Group) -> Iterator[Move]:
             yield from _copies(groups, producer)
             yield Move("into_consumer", (producer, group))
     for node in group.inputs:
-        if node.shape.bytes >= SIBLING_BYTES and len(groups.readers[node]) <= 4 * NEIGHBOURS:
-            for sibling in _nearest(group, [reader for reader in groups.readers[node] if reader is not group]):
+        if 1 < len(groups.readers[node]) <= 4 * NEIGHBOURS and node.shape.bytes >= SIBLING_BYTES:
+            for sibling in _nearest(group, groups.readers[node]):
                 yield Move("siblings", (group, sibling))
 
 
@@ -135,9 +138,11 @@ def _copies(groups: Groups, producer: Group) -> Iterator[Move]:
     if len(producer.owned) == 1:
         readers = groups.readers[next(iter(producer.owned))]
         if 1 < len(readers) <= 2 * NEIGHBOURS and all(reader.members for reader in readers):
-            yield Move("copy_into_consumers", tuple(readers), producer)
+            yield Move("copy_into_consumers", (*readers, producer), producer)
 
 
-def _nearest(group: Group, others: list[Group]) -> list[Group]:
-    fusable = [other for other in others if other.members]
-    return sorted(fusable, key=lambda other: abs(other.position - group.position))[:NEIGHBOURS]
+def _nearest(group: Group, others: Iterable[Group]) -> list[Group]:
+    fusable = [other for other in others if other.members and other is not group]
+    if len(fusable) > 1:
+        fusable.sort(key=lambda other: abs(other.position - group.position))
+    return fusable[:NEIGHBOURS]
