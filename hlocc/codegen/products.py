@@ -10,7 +10,7 @@ from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.staging import finish_staging, start_staging, tile_buffer
 from hlocc.codegen.tile import Tile, points
 from hlocc.codegen.warpgroups import warpgroup_index
-from hlocc.codegen.wgmma import MatrixAccumulator, SharedMatrix, proxy_fence
+from hlocc.codegen.wgmma import MatrixAccumulator, SharedMatrix, proxy_fence, wait_for_groups
 from hlocc.index.digits import hardware_digits, number, register_digit
 from hlocc.index.expr import Digit, Expr, Level
 from hlocc.ir.dtypes import DType
@@ -110,11 +110,10 @@ class Warpgroup:
         right = SharedMatrix(self.product.right.layout, right_tile)
         for i, accumulator in enumerate(self.accumulators):
             accumulator.multiply(left, right.from_row(right_tile.like(i * self.columns)))
-        self.accumulators[0].wait(pending=len(self.accumulators))
+        wait_for_groups(left_tile.builder, pending=len(self.accumulators))
 
     def finish(self) -> list[Value]:
-        for accumulator in self.accumulators:
-            accumulator.wait()
+        wait_for_groups(self.first_row.builder)
         return [total for accumulator in self.accumulators for total in accumulator.values]
 
 

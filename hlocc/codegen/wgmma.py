@@ -63,7 +63,7 @@ class MatrixAccumulator:
 
     @property
     def values(self) -> list[Value]:
-        """Not to be read or set between `multiply` and the `wait` that ends it."""
+        """Not to be read or set between `multiply` and the `wait_for_groups` that ends it."""
         values = []
         for start in range(0, len(self._totals), MOVED_TOGETHER):
             moves = [f"mov.b32 ${i}, {total};" for i, total in enumerate(self._totals[start : start + MOVED_TOGETHER])]
@@ -92,12 +92,13 @@ class MatrixAccumulator:
             lines.append(f"{opcode} {', '.join([totals, a, b, str(int(add or i > 0)), *flags])};")
         self._issue([*lines, "wgmma.commit_group.sync.aligned;"], *lefts, *rights)
 
-    def wait(self, pending: int = 0) -> None:
-        """Wait for all but the warp's latest `pending` groups, whichever accumulators they belong to."""
-        self._issue([f"wgmma.wait_group.sync.aligned {pending};"])
-
     def _issue(self, lines: Sequence[str], *arguments: Value) -> None:
         self.builder.asm(NEWLINE.join(lines), [], *arguments, ordered=True)
+
+
+def wait_for_groups(builder: Builder, pending: int = 0) -> None:
+    """Wait for all but the warp's latest `pending` groups, whichever accumulators they belong to."""
+    builder.asm(f"wgmma.wait_group.sync.aligned {pending};", [], ordered=True)
 
 
 def proxy_fence(builder: Builder) -> None:

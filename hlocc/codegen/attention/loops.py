@@ -1,6 +1,7 @@
 """Attention's loop over the columns, with mma.sync and cp.async or with wgmma and TMA."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from hlocc.codegen.attention.weights import Weights
 from hlocc.codegen.builder import Value
@@ -10,12 +11,12 @@ from hlocc.codegen.memory import SharedBuffer, barrier, shared_pointer
 from hlocc.codegen.staging import finish_staging, start_staging, tile_buffer
 from hlocc.codegen.tma import copy_boxes
 from hlocc.codegen.warpgroups import Ring, specialise
-from hlocc.codegen.wgmma import FRAGMENT_WORDS, MatrixAccumulator, SharedMatrix, proxy_fence
+from hlocc.codegen.wgmma import FRAGMENT_WORDS, MatrixAccumulator, SharedMatrix, proxy_fence, wait_for_groups
 from hlocc.index.expr import ZERO, Expr
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.target import WARPGROUP_SIZE
-from hlocc.tiling.attention.operands import Matrix, Transfer
+from hlocc.tiling.attention.operands import Matrix, Operands, Transfer
 from hlocc.tiling.attention.plan import Attention
 from hlocc.tiling.boxes import ring_bytes
 from hlocc.tiling.operands import FRAGMENT_BYTES
@@ -51,11 +52,15 @@ def _live_steps(k: Kernel, step: Attention) -> tuple[Value, Value]:
     return first, end
 
 
-def _stage(k: Kernel, transfers: Sequence[Transfer], start: Value) -> None:
+def _copy_tiles(k: Kernel, transfers: Sequence[Transfer], start: Value) -> None:
     for transfer in transfers:
         buffer = tile_buffer(transfer.staging, start + transfer.offset)
         start_staging(k, transfer.staging, buffer)
         finish_staging(k, transfer.staging, buffer)
+
+
+def _stage_start(operands: Operands, base: Value, stage: Value) -> Value:
+    return base + operands.resident_bytes + stage * operands.stage_bytes
 
 
 def _with_mma(k: Kernel, step: Attention, epilogue: Epilogue) -> None:
@@ -64,13 +69,12 @@ def _with_mma(k: Kernel, step: Attention, epilogue: Epilogue) -> None:
     first, end = _live_steps(k, step)
 
     def stage_of(turn: Value) -> Value:
-        stage = turn.in_ring(tiles.stages)
-        return base + operands.resident_bytes + stage * operands.stage_bytes
+        return _stage_start(operands, base, turn.in_ring(tiles.stages))
 
     def fetch(turn: Value) -> None:
         with builder.when(first + turn < end):
             k.indices.bind(tiles.ahead, first + turn)
-            _stage(k, operands.streamed, stage_of(turn))
+            _copy_tiles(k, operands.streamed, stage_of(turn))
         builder.asm("cp.async.commit_group;", [], ordered=True)
 
     def square(matrix: Matrix, start: Value) -> Callable[[Expr, int], Sequence[Value]]:
@@ -86,7 +90,7 @@ def _with_mma(k: Kernel, step: Attention, epilogue: Epilogue) -> None:
                 totals[j : j + 8] = multiply_square(dtype, totals[j : j + 8], rows, others)
         return totals
 
-    _stage(k, operands.resident, base)
+    _copy_tiles(k, operands.resident, base)
     with builder.loop(ahead) as turn:
         fetch(turn)
     weights = Weights(k, step)
@@ -120,15 +124,13 @@ def _with_wgmma(k: Kernel, step: Attention, epilogue: Epilogue) -> None:
     base, consumers = shared_pointer(builder), tiles.rows // WGMMA_ROWS
     first, end = _live_steps(k, step)
     if computed := [transfer for transfer in operands.resident if not transfer.boxes]:
-        _stage(k, computed, base)  # Making a ring is a barrier.
+        _copy_tiles(k, computed, base)
         builder.asm("cp.async.commit_group;", [], ordered=True)
         builder.asm("cp.async.wait_group 0;", [], ordered=True)
-        proxy_fence(builder)
+        proxy_fence(builder)  # The barrier that must follow is in the making of a ring.
     once = Ring(base + step.mbarriers, 1, consumers)
     ring = Ring(base + step.mbarriers + ring_bytes(1), tiles.stages, consumers)
-
-    def start_of(stage: Value) -> Value:
-        return base + operands.resident_bytes + stage * operands.stage_bytes
+    start_of = partial(_stage_start, operands, base)
 
     def shared(matrix: Matrix, start: Value) -> SharedMatrix:
         return SharedMatrix(matrix.layout, start + matrix.offset)
@@ -155,10 +157,6 @@ def _with_wgmma(k: Kernel, step: Attention, epilogue: Epilogue) -> None:
                 accumulator.values = weights.rescaled(accumulator.values)
                 accumulator.multiply(left_operands[dot], shared(operands.matrices[dot, 1], start_of(stage)))
 
-        def wait(accumulators: Iterable[MatrixAccumulator], pending: int = 0) -> None:
-            for accumulator in accumulators:
-                accumulator.wait(pending)
-
         once.take()
         with builder.loop(end - first) as turn:
             k.indices.bind(tiles.step, first + turn)
@@ -169,14 +167,14 @@ def _with_wgmma(k: Kernel, step: Attention, epilogue: Epilogue) -> None:
                 accumulator.multiply(rows, shared(operands.matrices[dot, 1], start_of(stage)), add=False)
             # The tensor cores mix by the weights of the step before, while this step's are worked out.
             mix(left_operands, behind.value)
-            wait(scores, pending=len(products))
+            wait_for_groups(builder, pending=len(products))
             weights.absorb([accumulator.values for accumulator in scores])
-            wait(products.values())
+            wait_for_groups(builder)
             ring.release(behind.value, when=turn > 0)
             behind.value = stage
         with builder.when(first < end):
             mix({dot: weights.left_operand(dot) for dot in products}, behind.value)
-            wait(products.values())
+            wait_for_groups(builder)
         weights.finish([accumulator.values for accumulator in products.values()])
         epilogue(lambda: builder.asm(f"bar.sync 1, {consumers * WARPGROUP_SIZE};", [], ordered=True))
 
