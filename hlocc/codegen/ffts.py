@@ -9,46 +9,16 @@ from hlocc.codegen.builder import Value
 from hlocc.codegen.kernel import Kernel
 from hlocc.codegen.memory import barrier
 from hlocc.codegen.residents import SharedLine
+from hlocc.codegen.scalar.complexes import Complex
 from hlocc.codegen.scalar.convert import pack, unpack
-from hlocc.codegen.scalar.elementwise import multiply_add
+from hlocc.codegen.scalar.floats import fma
 from hlocc.codegen.tile import points, registers
-from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType
 from hlocc.tiling.ffts import PRIMES, Transform
 from hlocc.tiling.lines import Lines
 
 TAYLOR_TERMS = {DType.F32: 5, DType.F64: 9}  # Enough for sine and cosine up to an eighth of a turn.
 FRESH_POWER = 4  # This power of a twiddle is computed anew, so that rounding errors do not pile up.
-
-
-@frozen
-class Complex:
-    """Plain arithmetic, without the care for infinities that HLO's takes."""
-
-    re: Value
-    im: Value
-
-    def __add__(self, other: "Complex") -> "Complex":
-        return Complex(self.re + other.re, self.im + other.im)
-
-    def __sub__(self, other: "Complex") -> "Complex":
-        return Complex(self.re - other.re, self.im - other.im)
-
-    def __mul__(self, other: "Complex") -> "Complex":
-        re, im = -self.im * other.im, self.im * other.re
-        return Complex(multiply_add(self.re, other.re, re), multiply_add(self.re, other.im, im))
-
-    def plus(self, factor: float, other: "Complex") -> "Complex":
-        weight = self.re.like(factor)
-        return Complex(multiply_add(other.re, weight, self.re), multiply_add(other.im, weight, self.im))
-
-    def turned(self, steps: int, whole: int) -> "Complex":
-        """Clockwise, by `steps / whole` of a turn."""
-        quarters, rest = divmod(4 * (steps % whole), whole)
-        if rest:
-            factor = cmath.exp(-2j * math.pi * (steps % whole) / whole)
-            return self * Complex(self.re.like(factor.real), self.re.like(factor.imag))
-        return reduce(lambda z, _: Complex(z.im, -z.re), range(quarters), self)
 
 
 def emit_transform(k: Kernel, step: Transform) -> None:
@@ -81,7 +51,7 @@ def _butterfly(terms: Sequence[Complex]) -> list[Complex]:
         return _odd_butterfly(terms)
     radix = next(n for n in (4, *PRIMES) if n < size and size % n == 0)
     parts = [_butterfly(terms[t::radix]) for t in range(radix)]
-    joined = [_butterfly([z.turned(t * f, size) for t, z in enumerate(row)]) for f, row in enumerate(zip(*parts))]
+    joined = [_butterfly([_turned(z, t * f, size) for t, z in enumerate(row)]) for f, row in enumerate(zip(*parts))]
     return [z for column in zip(*joined) for z in column]
 
 
@@ -91,11 +61,11 @@ def _odd_butterfly(terms: Sequence[Complex]) -> list[Complex]:
     sums, differences = ({t: join(terms[t], terms[-t]) for t in half} for join in (Complex.__add__, Complex.__sub__))
     result = [reduce(Complex.__add__, sums.values(), terms[0])] * size
     for f in half:
-        even, odd = terms[0], Complex(terms[0].re.like(0), terms[0].re.like(0))
+        even, odd = terms[0], terms[0].like(0)
         for t in half:
             root = cmath.exp(2j * math.pi * (t * f % size) / size)
-            even, odd = even.plus(root.real, sums[t]), odd.plus(root.imag, differences[t])
-        result[f], result[-f] = even + odd.turned(1, 4), even - odd.turned(1, 4)
+            even, odd = _add_multiple(even, root.real, sums[t]), _add_multiple(odd, root.imag, differences[t])
+        result[f], result[-f] = even + odd.over_i(), even - odd.over_i()
     return result
 
 
@@ -107,8 +77,8 @@ def _twiddled(terms: Sequence[Complex], steps: Value, whole: int) -> list[Comple
             powers[t] = _root(steps * t, whole, terms[0].re.dtype)
         else:
             factor = FRESH_POWER if t > FRESH_POWER else 1
-            powers[t] = powers[t - factor] * powers[factor]
-    return [terms[0], *(terms[t] * power for t, power in powers.items())]
+            powers[t] = _product(powers[t - factor], powers[factor])
+    return [terms[0], *(_product(terms[t], power) for t, power in powers.items())]
 
 
 def _root(steps: Value, whole: int, dtype: DType) -> Complex:
@@ -119,10 +89,30 @@ def _root(steps: Value, whole: int, dtype: DType) -> Complex:
 
     def series(first_power: int) -> Value:
         *others, last = ((-1) ** n / math.factorial(first_power + 2 * n) for n in range(TAYLOR_TERMS[dtype]))
-        return reduce(lambda total, c: multiply_add(total, square, square.like(c)), reversed(others), square.like(last))
+        return reduce(lambda total, c: fma(total, square, c), reversed(others), square.like(last))
 
     root = Complex(series(0), series(1) * angle)
     for count in (1, 2):
-        is_due, turned = (quarters & count).ne(0), root.turned(count, 4)
-        root = Complex(is_due.select(turned.re, root.re), is_due.select(turned.im, root.im))
+        root = root.unless((quarters & count).ne(0), _turned(root, count, 4))
     return root
+
+
+def _turned(z: Complex, steps: int, whole: int) -> Complex:
+    """Clockwise, by `steps / whole` of a turn."""
+    quarters, rest = divmod(4 * (steps % whole), whole)
+    if rest:
+        factor = cmath.exp(-2j * math.pi * (steps % whole) / whole)
+        return _product(z, z.like(factor.real, factor.imag))
+    for _ in range(quarters):
+        z = z.over_i()
+    return z
+
+
+def _product(z: Complex, w: Complex) -> Complex:
+    """With FMA, which `z * w` may not use."""
+    re, im = -z.im * w.im, z.im * w.re
+    return Complex(fma(z.re, w.re, re), fma(z.re, w.im, im))
+
+
+def _add_multiple(total: Complex, factor: float, z: Complex) -> Complex:
+    return Complex(fma(z.re, factor, total.re), fma(z.im, factor, total.im))

@@ -5,7 +5,7 @@ import math
 from hlocc.codegen.builder import Value
 from hlocc.codegen.scalar import algebraic, exponential, floats, logarithm, trigonometric
 from hlocc.codegen.scalar.convert import convert
-from hlocc.codegen.scalar.floats import Operand, Pair, absolute, copysign, fma, is_finite, is_infinite, is_nan
+from hlocc.codegen.scalar.floats import Extended, Operand, absolute, copysign, fma, is_finite, is_infinite, is_nan
 from hlocc.codegen.scalar.logarithm import HUGE
 from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType
@@ -198,7 +198,7 @@ def _log(z: Complex, excess: Value) -> Complex:
 
 
 def log(z: Complex) -> Complex:
-    larger, smaller = (Pair.product(part, part) for part in floats.ordered_magnitudes(z.re, z.im))
+    larger, smaller = (Extended.product(part, part) for part in floats.ordered_magnitudes(z.re, z.im))
     return _log(z, larger.high - 1 + smaller.high + (larger.low + smaller.low))
 
 

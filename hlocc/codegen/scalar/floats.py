@@ -155,30 +155,30 @@ def split(x: Value) -> tuple[Value, Value]:
 
 
 @frozen
-class Pair:
+class Extended:
     """A number held to twice the precision, as a sum."""
 
     high: Value
     low: Value
 
     @staticmethod
-    def constant(number: Fraction, model: Value) -> "Pair":
-        return Pair(*map(model.like, pieces(number, model.dtype)))
+    def constant(number: Fraction, model: Value) -> "Extended":
+        return Extended(*map(model.like, pieces(number, model.dtype)))
 
     @staticmethod
-    def product(a: Value, b: Value) -> "Pair":
+    def product(a: Value, b: Value) -> "Extended":
         high = a * b
-        return Pair(high, fma(a, b, -high))
+        return Extended(high, fma(a, b, -high))
 
-    def __add__(self, other: "Pair | Value") -> "Pair":
+    def __add__(self, other: "Extended | Value") -> "Extended":
         """The left side must be zero or the larger."""
-        high, low = (other.high, self.low + other.low) if isinstance(other, Pair) else (other, self.low)
+        high, low = (other.high, self.low + other.low) if isinstance(other, Extended) else (other, self.low)
         total = self.high + high
-        return Pair(total, self.high - total + high + low)
+        return Extended(total, self.high - total + high + low)
 
-    def __mul__(self, other: "Pair | Value") -> "Pair":
-        if isinstance(other, Pair):
+    def __mul__(self, other: "Extended | Value") -> "Extended":
+        if isinstance(other, Extended):
             most = self * other.high
-            return Pair(most.high, fma(self.high, other.low, most.low))
-        most = Pair.product(self.high, other)
-        return Pair(most.high, fma(self.low, other, most.low))
+            return Extended(most.high, fma(self.high, other.low, most.low))
+        most = Extended.product(self.high, other)
+        return Extended(most.high, fma(self.low, other, most.low))

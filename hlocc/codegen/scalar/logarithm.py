@@ -8,7 +8,7 @@ from hlocc.codegen.scalar.constants import LN2, LOG
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.scalar.exponential import LOG2E, precise_exp
 from hlocc.codegen.scalar.floats import (
-    Pair,
+    Extended,
     absolute,
     approximate,
     copysign,
@@ -89,17 +89,17 @@ def atanh(x: Value) -> Value:
     return copysign(log1p(size * 2 / (1 - size)) * 0.5, x)
 
 
-def _precise_log(x: Value) -> Pair:
+def _precise_log(x: Value) -> Extended:
     mantissa, exponent = split(x)
     f = mantissa - 1
     inverse = reciprocal(f + 2)
     estimate = f * inverse
-    s = Pair(estimate, fma(-estimate, f, fma(estimate, -2, f)) * inverse)
+    s = Extended(estimate, fma(-estimate, f, fma(estimate, -2, f)) * inverse)
     square = s * s
-    series = Pair.constant(Fraction(2, 3), x) + (square.high + square.low) * polynomial(square.high, LOG)
-    near_one = Pair(s.high * 2, s.low * 2) + square * s * series
-    total = Pair.constant(LN2, x) * convert(exponent, x.dtype) + near_one
-    return Pair(_with_special_values(x, total.high), total.low)
+    series = Extended.constant(Fraction(2, 3), x) + (square.high + square.low) * polynomial(square.high, LOG)
+    near_one = Extended(s.high * 2, s.low * 2) + square * s * series
+    total = Extended.constant(LN2, x) * convert(exponent, x.dtype) + near_one
+    return Extended(_with_special_values(x, total.high), total.low)
 
 
 def power(x: Value, y: Value) -> Value:

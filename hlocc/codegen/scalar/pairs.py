@@ -18,12 +18,17 @@ def lane_of(pair: str, position: int, like: Value) -> Value:
     return value
 
 
+def _suits(value: Value, lane: Lane) -> bool:
+    return value.lane.position == lane.position if value.lane else value.is_constant
+
+
 def in_pairs(form: PairForm, x: Value, y: Value) -> Value | None:
-    """The operation on whole pairs, if each operand is a constant or is at the same place in one."""
+    """The operation on whole pairs, if each operand is a constant or is at the same place in one.
+
+    The other lane's operation comes to the same text, so the two share one instruction.
+    """
     lane = x.lane or y.lane
-    if not lane or not all(
-        value.lane.position == lane.position if value.lane else value.is_constant for value in (x, y)
-    ):
+    if not (lane and _suits(x, lane) and _suits(y, lane)):
         return None
     text = form(pair_type(x), *(value.lane.pair if value.lane else f"<{value}, {value}>" for value in (x, y)))
     return lane_of(x.builder.memoised(text, lambda: x.builder.define(text)), lane.position, x)

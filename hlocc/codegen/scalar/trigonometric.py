@@ -71,15 +71,16 @@ def _near_zero(r: Value) -> tuple[Value, Value]:
     return odd_polynomial(r, SIN), fma(square, polynomial(square, COS), 1)
 
 
-def _turned_sine(r: Value, quadrant: Value) -> Value:
-    sine, cosine = _near_zero(r)
+def _turned_sine(sine: Value, cosine: Value, quadrant: Value) -> Value:
+    """The sine of an angle that is so many quarter turns further on."""
     value = (quadrant & 1).ne(0).select(cosine, sine)
     return (quadrant & 2).ne(0).select(-value, value)
 
 
 def sin_and_cos(x: Value) -> tuple[Value, Value]:
     r, quadrant = _reduced(absolute(x))
-    return _turned_sine(r, sign_bit(x).select(quadrant + 2, quadrant)), _turned_sine(r, quadrant + 1)
+    near = _near_zero(r)
+    return _turned_sine(*near, sign_bit(x).select(quadrant + 2, quadrant)), _turned_sine(*near, quadrant + 1)
 
 
 def sin(x: Value) -> Value:
