@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from hlocc.frozen import frozen
 from hlocc.ir import build
-from hlocc.ir.attrs import Dims, Dot
+from hlocc.ir.attrs import Dims
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
+from hlocc.passes.dots import Side, sides
 
 
 @frozen(eq=False)
@@ -123,48 +124,35 @@ class Product(NamedTuple):
 
     @staticmethod
     def of_result(result: Labelled) -> "Product":
-        dot, known = result.node, iter(result.groups)
-        batch = [next(known) for _ in _batch(dot, 0)]
-        contracted = [fresh(dot.operands[0].shape.dims[d]) for d in _contracted(dot, 0)]
-        left, right = (_groups(dot, side, batch + contracted, known) for side in (0, 1))
-        return Product(dot, (left, right))
+        (left, right), known = sides(result.node), iter(result.groups)
+        batch = [next(known) for _ in left.batch]
+        shared = batch + [fresh(left.operand.shape.dims[d]) for d in left.contracting]
+        return Product(result.node, (_groups(left, shared, known), _groups(right, shared, known)))
 
     @staticmethod
     def of_operand(dot: Instruction, side: int, known: list[Order]) -> "Product":
-        shared = [known[d] for d in _batch(dot, side) + _contracted(dot, side)]
-        free = [fresh(dot.operands[1 - side].shape.dims[d]) for d in _free(dot, 1 - side)]
-        other = _groups(dot, 1 - side, shared, free)
-        return Product(dot, (other, known) if side else (known, other))
+        own, other = sides(dot)[side], sides(dot)[1 - side]
+        shared = [known[d] for d in own.batch + own.contracting]
+        groups = _groups(other, shared, [fresh(other.operand.shape.dims[d]) for d in other.free])
+        return Product(dot, (groups, known) if side else (known, groups))
 
     def operand(self, side: int) -> Labelled:
         return Labelled(self.node.operands[side], joined(self.groups[side]))
 
     def free(self, side: int) -> Order:
-        return joined(self.groups[side][d] for d in _free(self.node, side))
+        return joined(self.groups[side][d] for d in sides(self.node)[side].free)
 
     @property
     def contracted(self) -> Order:
-        return joined(self.groups[0][d] for d in _contracted(self.node, 0))
+        return joined(self.groups[0][d] for d in sides(self.node)[0].contracting)
 
     @property
     def result(self) -> Labelled:
-        return Labelled(
-            self.node, joined(self.groups[0][d] for d in _batch(self.node, 0)) + self.free(0) + self.free(1)
-        )
+        batch = joined(self.groups[0][d] for d in sides(self.node)[0].batch)
+        return Labelled(self.node, batch + self.free(0) + self.free(1))
 
 
-def _batch(dot: Instruction, side: int) -> tuple[int, ...]:
-    return dot.attrs_as(Dot).rhs_batch_dims if side else dot.attrs_as(Dot).lhs_batch_dims
-
-
-def _contracted(dot: Instruction, side: int) -> tuple[int, ...]:
-    return dot.attrs_as(Dot).rhs_contracting_dims if side else dot.attrs_as(Dot).lhs_contracting_dims
-
-
-def _free(dot: Instruction, side: int) -> list[int]:
-    return [d for d in range(dot.operands[side].shape.rank) if d not in _batch(dot, side) + _contracted(dot, side)]
-
-
-def _groups(dot: Instruction, side: int, shared: Sequence[Order], free: Iterable[Order]) -> list[Order]:
-    groups = dict(zip(_batch(dot, side) + _contracted(dot, side), shared)) | dict(zip(_free(dot, side), free))
+def _groups(side: Side, shared: Sequence[Order], free: Iterable[Order]) -> list[Order]:
+    """The axes of each of an operand's dimensions. Of `free`, it takes only as many as it needs."""
+    groups = dict(zip(side.batch + side.contracting, shared)) | dict(zip(side.free, free))
     return [groups[d] for d in sorted(groups)]

@@ -19,6 +19,7 @@ from hlocc.tiling.attention.chain import MIXING, SCORING
 from hlocc.tiling.attention.tiles import MOST_ROWS
 from hlocc.tiling.plan import plan_alike
 from hlocc.tiling.schedule import Refusal
+from hlocc.tiling.tiles import BUSY_SHARE
 
 LONGEST_MASK = 48  # Instructions that are copied into each kernel. Random numbers take more.
 SHORTEST_PART = 256  # Of the columns, when they are split.
@@ -52,7 +53,7 @@ class Roles:
     def split(self, target: Target) -> "Roles":
         """With the columns in equal parts, if there would be too few blocks otherwise."""
         blocks, length = size_of(self.batch) * ceil_div(size_of(self.rows), MOST_ROWS // 2), size_of(self.columns)
-        if blocks >= 0.96 * target.multiprocessors:
+        if blocks >= BUSY_SHARE * target.multiprocessors:
             return self
         most = min(ceil_div(SPLIT_WAVES * target.multiprocessors, blocks), length // SHORTEST_PART)
         count = max((n for n in range(1, most + 1) if self.columns[0].size % n == 0), default=1)
@@ -68,17 +69,16 @@ def streamed_side(dot: Product, columns: Order) -> int:
 
 
 class KernelWriter:
-    def __init__(self, scores: Scores, roles: Roles, name: Instruction) -> None:
-        self.scores, self.roles, self._name = scores, roles, name
+    def __init__(self, scores: Scores, roles: Roles, namesake: Instruction) -> None:
+        self.scores, self.roles, self._namesake = scores, roles, namesake
         self.values: dict[Instruction, Instruction] = {}  # The copy of each array of scores.
         self._inputs: set[Instruction] = set()
         self._matrices: dict[Hashable, Instruction] = {}
 
     def side(self, array: Labelled) -> Instruction:
         """An array that is not made of scores, at each of them."""
-        node, roles = array.node, self.roles
-        dtype = DType.F32 if node.shape.dtype.is_float else node.shape.dtype
-        if (value := scalar_constant(node)) is not None:
+        roles, dtype = self.roles, _working_type(array.node)
+        if (value := scalar_constant(array.node)) is not None:
             array = Labelled(build.constant(value, dtype), ())
         self._admit(array.node, with_positions=True)
         return build.convert(array.arranged(roles.batch, roles.rows, roles.columns), dtype)
@@ -121,8 +121,7 @@ class KernelWriter:
             elif node.op in VIEWS:
                 values[node] = values[node.operands[0]]
             elif node.op is Op.CONVERT:
-                dtype = DType.F32 if node.shape.dtype.is_float else node.shape.dtype
-                values[node] = build.convert(values[node.operands[0]], dtype)
+                values[node] = build.convert(values[node.operands[0]], _working_type(node))
             else:
                 op, others = (sides[node][0], [sides[node][1]]) if node in sides else (node.op, scores.sides(node))
                 operands = [values[x] if x in scores.arrays else self.side(others.pop(0)) for x in node.operands]
@@ -146,7 +145,7 @@ class KernelWriter:
             if node not in inner:
                 inner[node] = node.replace(operands=tuple(inner[operand] for operand in node.operands), after=())
         body = Computation.of("attention", parameters, build.one_or_tuple([inner[total] for total in totals]))
-        fusion = build.inherit(build.fusion(operands, body, Fusion("kInput")), self._name)
+        fusion = build.inherit(build.fusion(operands, body, Fusion("kInput")), self._namesake)
         try:
             schedule = plan_alike(fusion, options).schedule
         except Refusal:
@@ -154,6 +153,10 @@ class KernelWriter:
         if any(part.kind != "attention" for part in schedule.parts):
             raise Mismatch
         return build.elements(marked(fusion, SEED))
+
+
+def _working_type(node: Instruction) -> DType:
+    return DType.F32 if node.shape.dtype.is_float else node.shape.dtype
 
 
 def _dot(original: Instruction, left: Instruction, right: Instruction, numbers: Dot) -> Instruction:

@@ -75,8 +75,7 @@ class Scores:
         self.computation, self.order = computation, order
         self.arrays = self._flood(Labelled(maximum.operands[0], order), derived)
         folds = {user: None for node in self.arrays for user in computation.users[node] if not self._passes_on(user)}
-        self.position = computation.position
-        self.sinks = [self._sink(node, maximum) for node in sorted(folds, key=self.position.__getitem__)]
+        self.sinks = [self._sink(node, maximum) for node in sorted(folds, key=computation.position.__getitem__)]
         self.maximum = next(sink for sink in self.sinks if sink.node is maximum)
         self.dots = {node: Product.of_result(array) for node, array in self.arrays.items() if node.op is Op.DOT}
         shifts = [node for node in self.arrays if any(unconverted(x.node) is maximum for x in self.sides(node))]
@@ -147,9 +146,9 @@ class Scores:
 
     def depends(self, nodes: Iterable[Instruction], sinks: Iterable[Sink]) -> bool:
         """Whether any of the nodes needs any of the sinks."""
-        targets = {sink.node for sink in sinks}
-        first = min(map(self.position.__getitem__, targets))
-        return not targets.isdisjoint(post_order(nodes, lambda x: x.operands if self.position[x] > first else ()))
+        targets, position = {sink.node for sink in sinks}, self.computation.position
+        first = min(map(position.__getitem__, targets))
+        return not targets.isdisjoint(post_order(nodes, lambda x: x.operands if position[x] > first else ()))
 
     def proportion(self, sink: Sink) -> Proportion | None:
         """If the sink can be computed along with the maximum."""

@@ -1,6 +1,6 @@
 """Where attention's matrices lie in shared memory, and how they get there."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -56,7 +56,7 @@ class Operands:
         return self.resident + self.streamed
 
 
-def _bytes(transfers: tuple[Transfer, ...] | list[Transfer]) -> int:
+def _bytes(transfers: Iterable[Transfer]) -> int:
     return sum(transfer.staging.layout.bytes for transfer in transfers)
 
 

@@ -1,7 +1,7 @@
 """The schedule of an attention kernel: its tiles, its loop, and how its totals reach the outputs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from hlocc.frozen import frozen
 from hlocc.index.digits import hardware_digits, number, only_first, register_digit
@@ -22,10 +22,9 @@ from hlocc.tiling.loops import VECTOR_BYTES
 from hlocc.tiling.operands import PANEL_BYTES
 from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Fetch, Part, Refusal, Stash, Step, Write
-from hlocc.tiling.tiles import SLOWDOWN, Engine
+from hlocc.tiling.tiles import ROW_PADDING, SLOWDOWN, Engine
 from hlocc.tiling.trace import trace, written
 
-MARGIN = 8  # Elements after each row of a result in shared memory, which keep a warp's rows in different banks.
 MOST_STAGING_REGISTERS = 64
 
 
@@ -116,10 +115,9 @@ def _epilogue(
             writes.append(piece.write(at, (*guards_of(tiles.row_index), *only_first(QUAD))))
             continue
         width = total.shape.dims[2]
-        pitch = padded(width) + MARGIN
-        stashes.append(
-            Stash(Access(piece.node, at), base, tiles.own_row * pitch + own_column(tiles.accumulated(width)))
-        )
+        pitch = padded(width) + ROW_PADDING
+        slot = tiles.own_row * pitch + own_column(tiles.accumulated(width))
+        stashes.append(Stash(Access(piece.node, at), base, slot))
         row, column = _along_rows(tiles, width, piece.node.shape.dtype.bytes)
         place = tiles.batch, tiles.row(row), column
         write = piece.write(follow(region, total, place)[piece.node], guards_of(place))
@@ -130,12 +128,12 @@ def _epilogue(
 
 def _along_rows(tiles: Tiles, width: int, element_bytes: int) -> Index:
     """A warp's rows of a result, spread over its lanes as global memory likes."""
-    vector = math.gcd(VECTOR_BYTES // element_bytes, MARGIN, width)
+    vector = math.gcd(VECTOR_BYTES // element_bytes, ROW_PADDING, width)
     lanes = math.gcd(padded(width) // vector, WARP_SIZE)
     line, lane = hardware_digits(Level.THREAD, line=WARP_SIZE // lanes, lane=lanes)
     row = number(register_digit("down", WARP_ROWS // line.size), line)
-    # Short rows that one pass of shared memory serves are so far apart that their margins add up to a row.
-    together, apart = PANEL_BYTES // (padded(width) * element_bytes), padded(width) // MARGIN
+    # Short rows that one pass of shared memory serves are so far apart that their paddings add up to a row.
+    together, apart = PANEL_BYTES // (padded(width) * element_bytes), padded(width) // ROW_PADDING
     if together > 1:
         row = row // (together * apart) * (together * apart) + row % together * apart + row // together % apart
     across = register_digit("across", padded(width) // (lanes * vector))
@@ -153,7 +151,7 @@ def _invariants(region: Region, chain: Chain, tiles: Tiles) -> tuple[Access, ...
 
 def _part(region: Region, step: Attention, shared_bytes: int, options: Options) -> Part:
     chain, tiles = step.chain, step.tiles
-    places: Mapping[Instruction, Index] = _places(chain, tiles)
+    places = _places(chain, tiles)
     staged = [transfer.staging.value for transfer in step.operands.transfers]
 
     def claim(access: Access) -> list[Access] | None:

@@ -7,6 +7,7 @@ from hlocc.index.digits import ceil_div, hardware_digits, loop_digit, number, po
 from hlocc.index.expr import Digit, Expr, Index, Level, Within
 from hlocc.target import WARP_SIZE, WARPGROUP_SIZE, Target
 from hlocc.tiling.attention.chain import Chain
+from hlocc.tiling.tiles import BUSY_SHARE
 
 WARP_ROWS = 16
 MOST_ROWS = 128
@@ -116,7 +117,7 @@ def candidates(chain: Chain, target: Target) -> Iterator[Tiles]:
     most_columns = 2 * max(ACCUMULATORS - totals, LEAST_SCORES) // len(chain.scores)
     widths = [n for n in (128, 64, 32, 16) if n <= most_columns and n < 2 * max(columns, WARP_ROWS)]
     heights = [m for m in (MOST_ROWS, 64, 32, 16) if m < 2 * max(rows, WARP_ROWS)]
-    if heights[0] == MOST_ROWS and batch * ceil_div(rows, MOST_ROWS) < 0.96 * target.multiprocessors:
+    if heights[0] == MOST_ROWS and batch * ceil_div(rows, MOST_ROWS) < BUSY_SHARE * target.multiprocessors:
         del heights[0]
     backwards = chain.softmax is not None
     if target.has_wgmma and heights[0] >= 64:

@@ -1,0 +1,219 @@
+"""Works out from the instructions of a mask where it can let a score through, as inequalities on indices."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import NamedTuple
+
+from hlocc.index.digits import ceil_div, hardware_digits
+from hlocc.index.expr import ZERO, Expr, Level, Lookup, digits_of, unguarded
+from hlocc.index.moves import Access, alternatives
+from hlocc.ir.attrs import Comparison, Dims, Iota
+from hlocc.ir.dtypes import DType
+from hlocc.ir.graph import Instruction
+from hlocc.ir.ops import Kind, Op
+from hlocc.tiling.attention.chain import Chain, constant_of
+from hlocc.tiling.region import Region
+
+MASKING_FILL = -9e8  # Lower logits are masked, in a row that is known to have others. Below -1e9 in bf16 too.
+SMALLEST_SCALE = 1e-3  # It leaves a masked logit masked.
+LONGEST_ANALYSIS = 160  # Instructions. The analysis recurses.
+
+
+class Test(NamedTuple):
+    """A comparison of integers can have the given outcome only where the margin is not negative."""
+
+    comparison: Access
+    outcome: bool
+    margin: Expr
+    exact: bool  # Whether it has that outcome everywhere else. It need not, if its sums can overflow.
+
+
+Tests = tuple[Test, ...]
+
+
+def common(groups: Iterable[Tests]) -> Tests:
+    first, *others = groups
+    return tuple(test for test in first if all(test in other for other in others))
+
+
+def _limits(node: Instruction) -> tuple[int, int]:
+    dtype = node.shape.dtype
+    lowest = -(1 << dtype.bits - 1) if dtype.is_signed else 0
+    return lowest, lowest + (1 << dtype.bits) - 1
+
+
+class Prover:
+    def __init__(self, region: Region, chain: Chain) -> None:
+        self.region, self.chain = region, chain
+        # Graphs share their parts, so the walks remember what they have found.
+        self.support, self.integer = cache(self._support), cache(self._integer)
+        self.is_unmasked, self.is_always = cache(self._is_unmasked), cache(self._is_always)
+
+    def can_follow(self, node: Instruction) -> bool:
+        behind = set(self.region.behind([node])) - set(self.region.behind(self.chain.scores))
+        return len(behind) <= LONGEST_ANALYSIS
+
+    def _operation(self, access: Access) -> tuple[Op | None, Access, list[Access]]:
+        """The operation behind any views, with its operands if it is elementwise. An input has no operation."""
+        while access.node in self.region and access.node.op.kind is Kind.REINDEX:
+            (access,) = alternatives(access.node, access.at)
+        if access.node not in self.region:
+            return None, access, []
+        operands = access.node.operands if access.node.op.kind is Kind.ELEMENTWISE else ()
+        return access.node.op, access, [Access(operand, access.at) for operand in operands]
+
+    def _constant(self, access: Access) -> float:
+        """NaN if it is not one."""
+        op, access, _ = self._operation(access)
+        value = constant_of(access.node) if op is Op.CONSTANT else None
+        return math.nan if value is None else value
+
+    def _support(self, access: Access, blank: float) -> Tests:
+        """Tests that pass wherever the element is not blank: not 0, not 1 if a pred, or not masked if a logit."""
+        op, access, operands = self._operation(access)
+
+        def is_blank(x: Access) -> bool:
+            return self._constant(x) <= blank if blank < 0 else self._constant(x) == blank
+
+        def either(*parts: Access) -> Tests:
+            return tuple(dict.fromkeys(test for part in parts for test in self.support(part, blank)))
+
+        is_pred = access.node.shape.dtype is DType.PRED
+        match op, operands:
+            case Op.SELECT, [flag, kept, other] if is_blank(other):
+                return self.support(flag, 0) + either(kept)
+            case Op.SELECT, [flag, other, kept] if is_blank(other):
+                return self.support(flag, 1) + either(kept)
+            case Op.SELECT, [_, *branches]:
+                return common(map(either, branches))
+            case Op.NOT, [x] if is_pred:
+                return self.support(x, 1 - blank)
+            case Op.AND | Op.OR, _ if is_pred:
+                return either(*operands) if (op is Op.OR) == blank else common(map(either, operands))
+            case Op.COMPARE, _:
+                return self._test(access, *operands, outcome=not blank)
+            case Op.CONVERT, [x] if blank == 0 or (blank < 0 and x.node.shape.dtype.is_float):
+                return either(x) if blank == 0 or access.node.shape.dtype.bits >= 16 else ()
+            case Op.MULTIPLY | Op.NEGATE, _ if blank == 0:  # A mask that merely multiplies keeps an empty row's NaN.
+                return either(*(x for x in operands if x.node in self.chain.weights))
+            case Op.DIVIDE, [x, _] if blank == 0:
+                return either(x)
+            case Op.ADD | Op.SUBTRACT, _ if blank == 0:
+                return common(map(either, operands))
+            case Op.EXP, [x] if blank == 0:
+                return self._exp_support(access.node, x)
+            case Op.ADD, _ if blank < 0:
+                return either(*operands)
+            case Op.MULTIPLY | Op.DIVIDE, _ if blank < 0 and (scaled := self._scale(op, *operands)):
+                return either(scaled[0]) if scaled[1] >= SMALLEST_SCALE else ()
+        return ()
+
+    def _scale(self, op: Op, a: Access, b: Access) -> tuple[Access, float] | None:
+        """The operand and the factor, of a product with a positive constant."""
+        if 0 < (factor := self._constant(b)) < math.inf:
+            return a, factor if op is Op.MULTIPLY else 1 / factor
+        return (b, factor) if op is Op.MULTIPLY and 0 < (factor := self._constant(a)) < math.inf else None
+
+    def _exp_support(self, exp: Instruction, shifted: Access) -> Tests:
+        """In a row that is masked throughout, the weights are NaN or all alike, unless the maximum stays finite."""
+        op, _, operands = self._operation(shifted)
+        if op is not Op.SUBTRACT:
+            return ()
+        logits, shift = operands
+        if self._has_no_empty_row(logits.node, shift.node):
+            return self.support(logits, MASKING_FILL)
+        return self.support(logits, -math.inf) if self.chain.softmax and exp is self.chain.softmax.exp else ()
+
+    def _has_no_empty_row(self, logits: Instruction, shift: Instruction) -> bool:
+        """Whether the first or last position of every row, or that on a diagonal, is certain to be unmasked."""
+        if shift.op is not Op.BROADCAST or logits.shape.dims != self.chain.dims:
+            return False
+        along = next((d for d in (2, 1) if d not in shift.attrs_as(Dims).dimensions), None)
+        if along is None:
+            return False
+        rows, length = self.chain.dims[3 - along], self.chain.dims[along]
+        batch, row = (digit.expr for digit in hardware_digits(Level.BLOCK, batch=self.chain.dims[0], row=rows))
+        diagonal = row + (length - rows) if rows <= length else row // ceil_div(rows, length)
+        places = [(batch, row, i) if along == 2 else (batch, i, row) for i in (ZERO, ZERO + (length - 1), diagonal)]
+        return any(self.is_unmasked(Access(logits, place)) for place in places)
+
+    def _is_unmasked(self, access: Access) -> bool:
+        """Whether a logit is made only of dots, positions and moderate constants. Other data might mask it."""
+        op, access, operands = self._operation(access)
+        if op is Op.SELECT:
+            flag, chosen, other = operands
+            branches = (True, chosen), (False, other)
+            return any(self.is_always(flag, outcome) and self.is_unmasked(x) for outcome, x in branches)
+        if op is Op.CONSTANT:
+            return abs(self._constant(access)) < -MASKING_FILL
+        if op in (Op.DOT, Op.IOTA):
+            return True
+        return bool(operands) and op is not Op.LOG and all(map(self.is_unmasked, operands))
+
+    def _is_always(self, flag: Access, outcome: bool, known: tuple[tuple[Access, bool], ...] = ()) -> bool:
+        """Whether a pred has the outcome, given that the known comparisons have the one that is asked of them."""
+        op, flag, operands = self._operation(flag)
+        match op:
+            case Op.NOT:
+                return self.is_always(operands[0], not outcome, known)
+            case Op.AND | Op.OR:
+                parts = (self.is_always(operand, outcome, known) for operand in operands)
+                return all(parts) if (op is Op.AND) == outcome else any(parts)
+            case Op.COMPARE:
+                tests = self._test(flag, *operands, outcome=outcome)
+                return any(test.exact and (test.margin.lo >= 0 or (flag, outcome) in known) for test in tests)
+        return self._constant(flag) == outcome
+
+    def scaled(self, logits: Access, outcomes: Mapping[Access, bool]) -> tuple[Instruction, float] | None:
+        known, factor = tuple(outcomes.items()), 1.0
+        while logits.node not in self.chain.scores:
+            op, _, operands = self._operation(logits)
+            if op in (Op.MULTIPLY, Op.DIVIDE) and (scaled := self._scale(op, *operands)):
+                logits, factor = scaled[0], factor * scaled[1]
+            elif op is Op.SELECT and self.is_always(operands[0], True, known):
+                logits = operands[1]
+            elif op is Op.SELECT and self.is_always(operands[0], False, known):
+                logits = operands[2]
+            else:
+                return None
+        return logits.node, factor
+
+    def _test(self, comparison: Access, a: Access, b: Access, *, outcome: bool) -> Tests:
+        direction = comparison.node.attrs_as(Comparison).direction
+        if direction in ("EQ", "NE"):
+            return self.support(a, 0) if self._constant(b) == 0 and (direction == "NE") == outcome else ()
+        small, large = map(self.integer, (a, b) if (direction[0] == "L") == outcome else (b, a))
+        if small is None or large is None:
+            return ()
+        # A sum that overflows can only fail a test that it should pass, if it is on the right side.
+        lowest, highest = _limits(a.node)
+        if small.hi > highest or large.lo < lowest:
+            return ()
+        is_strict = (direction[1] == "T") == outcome
+        return (Test(comparison, outcome, large - small - is_strict, small.lo >= lowest and large.hi <= highest),)
+
+    def _integer(self, access: Access) -> Expr | None:
+        """An integer element as an index expression, which is right but for overflow."""
+        op, access, operands = self._operation(access)
+        node, at, _ = access
+        if not node.shape.dtype.is_integer:
+            return None
+        lowest, highest = _limits(node)
+        if op is Op.CONSTANT:
+            return ZERO + int(value) if abs(value := self._constant(access)) <= 2**32 else None
+        if op is Op.IOTA:
+            return unguarded(at[node.attrs_as(Iota).iota_dimension])
+        match op, [self.integer(operand) for operand in operands]:
+            case Op.ADD, [Expr() as a, Expr() as b]:
+                return a + b
+            case Op.SUBTRACT, [Expr() as a, Expr() as b]:
+                return a - b
+            case Op.NEGATE, [Expr() as a]:
+                return a * -1
+            case Op.MULTIPLY, [Expr() as a, Expr() as b] if not b.terms and abs(b.constant) * (a.hi - a.lo) < 2**40:
+                return a * b.constant
+            case Op.CONVERT, [Expr() as a] if (inner := _limits(node.operands[0]))[0] <= a.lo and a.hi <= inner[1]:
+                return a
+        is_uniform = all(digit.level is Level.BLOCK for digit in digits_of(at))
+        return Lookup.of(node, at, lowest, highest).expr if is_uniform and node.shape.dtype.bits <= 32 else None
