@@ -36,9 +36,8 @@ class SharedLine:
 
     def place(self, position: Expr, point: Point) -> Place:
         computed, constant = self._k.indices.split(position, point)
-        ahead = (
-            constant - constant % (self._across_banks << self._step.swizzle) if min(computed.lo, constant) >= 0 else 0
-        )
+        period = self._across_banks << self._step.swizzle
+        ahead = constant - constant % period if min(computed.lo, constant) >= 0 else 0
         return Place(self._k.indices.value(position - ahead, point, DType.S32), ahead)
 
     def _addresses(self, place: Place) -> Iterator[Address]:

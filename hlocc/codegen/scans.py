@@ -16,12 +16,8 @@ from hlocc.tiling.scans import Prefixes, sources
 
 
 def emit_prefixes(k: Kernel, step: Prefixes, write: Callable[[], None]) -> None:
-    scanner, stretch, run, element = (
-        _Scanner(k, step),
-        step.stretches.stretch,
-        step.stretches.run,
-        step.stretches.element,
-    )
+    scanner = _Scanner(k, step)
+    stretch, run, element = step.stretches.stretch, step.stretches.run, step.stretches.element
     inputs, initial = sources(step.node, step.at)
     order = range(element.size)[:: -1 if step.node.attrs_as(Scan).is_reverse else 1]
     carry = [k.builder.variable(k.read(x.node, x.at).values[0]) for x in initial]

@@ -15,9 +15,7 @@ from hlocc.index.scatters import ScatterOperands
 from hlocc.ir.dtypes import DType
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import reducer_op
-from hlocc.tiling.scatters import Method, Update
-
-ATOMICS = {Op.ADD: "add", Op.MINIMUM: "min", Op.MAXIMUM: "max", Op.AND: "and", Op.OR: "or", Op.XOR: "xor"}
+from hlocc.tiling.scatters import ATOMICS, Method, Update
 
 
 def emit_update(k: Kernel, step: Update) -> None:

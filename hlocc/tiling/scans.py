@@ -90,9 +90,8 @@ def scanned(node: Instruction) -> tuple[Instruction, ...]:
 def sources(node: Instruction, at: Index) -> tuple[list[Access], list[Access]]:
     """The elements at an index, and the initial carries of its line."""
     axis, inputs = Lines.of(node).axis, scanned(node)
-    return [Access(x, at) for x in inputs], [
-        Access(x, at[:axis] + at[axis + 1 :]) for x in node.operands[len(inputs) :]
-    ]
+    line = at[:axis] + at[axis + 1 :]
+    return [Access(x, at) for x in inputs], [Access(x, line) for x in node.operands[len(inputs) :]]
 
 
 def plan_scan(region: Region, pieces: Sequence[Piece], options: Options) -> Part | None:

@@ -21,6 +21,8 @@ from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Part, Refusal, Step, Write
 from hlocc.tiling.trace import trace
 
+ATOMICS = {Op.ADD: "add", Op.MINIMUM: "min", Op.MAXIMUM: "max", Op.AND: "and", Op.OR: "or", Op.XOR: "xor"}
+
 
 class Method(Enum):
     UNIQUE = auto()  # No two updates meet.
@@ -61,11 +63,9 @@ def unsorted_method(node: Instruction, options: Options) -> Method | None:
         return Method.UNIQUE
     op = reducer_op(node.calls[0])
     if dtype.is_integer:
-        atomic = dtype.bits >= 32 and op in (Op.ADD, Op.MINIMUM, Op.MAXIMUM, Op.AND, Op.OR, Op.XOR)
+        atomic = dtype.bits >= 32 and op in ATOMICS
     else:
-        has_add = dtype.real in (DType.F16, DType.F32, DType.F64) or (
-            dtype is DType.BF16 and options.target.capability >= 90
-        )
+        has_add = options.target.capability >= 90 if dtype is DType.BF16 else dtype.real.bits >= 16
         atomic = has_add and op is Op.ADD and not options.deterministic
     return Method.ATOMIC if atomic else None
 
@@ -88,7 +88,7 @@ def plan_scatter(region: Region, pieces: Sequence[Piece], options: Options) -> P
     if method is None:
         raise Refusal(f"the indices of '{node.name}' must be sorted first")
     sources = [region.input_behind(target) for target in operands.targets]
-    others = [x for x in region.outputs if (scatter_behind(x) or (None,))[0] is not node]
+    others = [x for x in region.outputs if not (found := scatter_behind(x)) or found[0] is not node]
     if None in sources or not set(sources).isdisjoint(region.behind([operands.indices, *operands.updates, *others])):
         raise Refusal(f"'{node.name}' updates its operand in place, so that must be complete and otherwise unused")
 
@@ -102,11 +102,11 @@ def plan_scatter(region: Region, pieces: Sequence[Piece], options: Options) -> P
     at = delinearize(axis.position, shape.dims)
     destination = scattered_index(node, at)
     guards = guards_of([axis.position, *destination])
-    writes = {
-        position: Write(piece.output, value, value.offset)
-        for piece, (scatter, position) in results.items()
-        if scatter is node and (value := Access(piece.node, destination, guards))
-    }
+    writes = {}
+    for piece, (scatter, position) in results.items():
+        if scatter is node:
+            value = Access(piece.node, destination, guards)
+            writes[position] = Write(piece.output, value, value.offset)
     step = Update(node, method, at, writes, loop_digit("later", shape.dims[0] if method is Method.RUNS else 1))
     reads = [Access(x, at) for x in operands.updates] + [Access(x, destination) for x in operands.targets]
     return Part("scatter", block.size, THREADS, (step,), trace(region, reads))

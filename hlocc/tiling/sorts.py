@@ -30,10 +30,10 @@ def sort_capacity(node: Instruction) -> int:
 
 def sort_share(node: Instruction) -> int:
     """How many elements a thread should hold."""
-    wanted = max(
-        power_of_two_below(node.operands[0].shape.size // BUSY_THREADS), sort_capacity(node) // MOST_THREADS, 4
-    )
-    return min(wanted, 16, max(power_of_two_below(HELD_BYTES // element_bytes(node.operands)), 2), sort_capacity(node))
+    capacity = sort_capacity(node)
+    wanted = max(power_of_two_below(node.operands[0].shape.size // BUSY_THREADS), capacity // MOST_THREADS, 4)
+    fitting = max(power_of_two_below(HELD_BYTES // element_bytes(node.operands)), 2)
+    return min(wanted, fitting, capacity, 16)
 
 
 def plan_network(node: Instruction, team: Team, base: int) -> Network:

@@ -115,9 +115,7 @@ class Reasons:
             kinds = " and ".join(dict.fromkeys(together.kinds))
             return f"the shared memory that its {kinds} work needs would leave too few threads to hide latency"
         if before["tensor_us"] and not after["tensor_us"]:
-            meanings[worst] = "the product would leave the tensor cores, so the time of its " + worst.removesuffix(
-                "_us"
-            )
+            meanings[worst] = f"the product would leave the tensor cores, so the time of its {worst.split('_')[0]}"
         return f"{meanings[worst]} grows from {before[worst]:,.1f} to {after[worst]:,.1f} us"
 
 
