@@ -74,7 +74,7 @@ class Value:
         if type(other) is int and NEUTRAL.get(form) == other:
             return self
         ref = other.ref if isinstance(other, Value) else _constant_text(other, dtype)
-        return self.builder.emit(f"{form} {llvm_type(dtype)} {self.ref}, {ref}", result or dtype)
+        return self.builder.compute(f"{form} {llvm_type(dtype)} {self.ref}, {ref}", result or dtype)
 
     def __add__(self, other: "Value | Number") -> "Value":
         return self._binary(other, ("fadd", "add", "add"))
@@ -145,12 +145,12 @@ class Value:
         """One of two values by this predicate. At least one must be a Value, to give the type."""
         model = chosen if isinstance(chosen, Value) else otherwise
         assert isinstance(model, Value)
-        return self.builder.emit(f"select {self}, {model.like(chosen)}, {model.like(otherwise)}", model.dtype)
+        return self.builder.compute(f"select {self}, {model.like(chosen)}, {model.like(otherwise)}", model.dtype)
 
     def cast(self, instruction: str, dtype: DType) -> "Value":
         if llvm_type(dtype) == llvm_type(self.dtype):
             return Value(self.builder, self.ref, dtype)
-        return self.builder.emit(f"{instruction} {self} to {llvm_type(dtype)}", dtype)
+        return self.builder.compute(f"{instruction} {self} to {llvm_type(dtype)}", dtype)
 
     def bitcast(self, dtype: DType) -> "Value":
         return self.cast("bitcast", dtype)
@@ -215,6 +215,14 @@ class Builder:
 
     def emit(self, expression: str, dtype: DType) -> Value:
         return Value(self, self.define(expression), dtype)
+
+    def compute(self, expression: str, dtype: DType) -> Value:
+        """As `emit`, for what depends on its operands alone, and so need not be emitted twice."""
+        for scope in self.scopes:
+            if expression in scope:
+                return Value(self, cast(str, scope[expression]), dtype)
+        self.scopes[-1][expression] = name = self.define(expression)
+        return Value(self, name, dtype)
 
     def constant(self, number: Number, dtype: DType) -> Value:
         return Value(self, _constant_text(number, dtype), dtype)

@@ -118,11 +118,8 @@ class Indices:
             if holds is False:
                 return False
             if holds is not True:
-                result = self._both(result, holds) if isinstance(result, Value) else holds
+                result = result & holds if isinstance(result, Value) else holds
         return result
-
-    def _both(self, a: Value, b: Value) -> Value:
-        return self.builder.memoised(("and", a.ref, b.ref), lambda: a & b)
 
     def _holds(self, guard: Within, point: Point) -> Condition:
         computed, constant = self.split(guard.value, point)

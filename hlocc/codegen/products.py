@@ -1,6 +1,7 @@
 """The tensor-core main loop in which all warps fill a ring of tiles in shared memory, and multiply them."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.fragments import load_square, multiply_square, store_square
@@ -10,7 +11,7 @@ from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.staging import finish_staging, start_staging, tile_buffer
 from hlocc.codegen.tile import Tile, points
 from hlocc.codegen.warpgroups import warpgroup_index
-from hlocc.codegen.wgmma import MatrixAccumulator, SharedMatrix, proxy_fence
+from hlocc.codegen.wgmma import MatrixAccumulator, SharedMatrix, proxy_fence, wait_for_groups
 from hlocc.codegen.words import to_words
 from hlocc.index.digits import hardware_digits, number, register_digit
 from hlocc.index.expr import Digit, Expr, Level
@@ -19,6 +20,8 @@ from hlocc.target import WARP_SIZE
 from hlocc.tiling.operands import FRAGMENT_BYTES, TileLayout
 from hlocc.tiling.products import Product
 from hlocc.tiling.tiles import FRAGMENT, WGMMA_ROWS, Engine, Tiles
+
+T = TypeVar("T")
 
 
 def emit_product(k: Kernel, product: Product) -> None:
@@ -99,6 +102,10 @@ def _finished(totals: Sequence[Value], result: DType) -> list[Value]:
     return to_words(values) if _is_packed(result, totals[0].builder) else values
 
 
+def _flat(rows: list[list[list[T]]]) -> list[T]:
+    return [total for squares in rows for square in squares for total in square]
+
+
 def _total_type(product: Product) -> DType:
     return DType.S32 if product.problem.dtype.is_integer else DType.F32
 
@@ -120,11 +127,10 @@ class Warpgroup:
         right = SharedMatrix(self.product.right.layout, right_tile)
         for i, accumulator in enumerate(self.accumulators):
             accumulator.multiply(left, right.from_row(right_tile.like(i * self.columns)))
-        self.accumulators[0].wait(pending=len(self.accumulators))
+        wait_for_groups(left_tile.builder, pending=len(self.accumulators))
 
     def finish(self) -> list[Value]:
-        for accumulator in self.accumulators:
-            accumulator.wait()
+        wait_for_groups(self.first_row.builder)
         result, first = self.product.problem.result, self.accumulators[0]
         if _is_packed(result, first.builder) and first.dtype is DType.F32:
             return [word for accumulator in self.accumulators for word in accumulator.rounded_pairs(result)]
@@ -146,17 +152,19 @@ class _Warp:
     def multiply(self, left_tile: Value, right_tile: Value) -> None:
         left, right = tile_buffer(self.product.left, left_tile), tile_buffer(self.product.right, right_tile)
         left_layout, right_layout = self.product.left.layout, self.product.right.layout
+        totals = [[[total.value for total in square] for square in squares] for squares in self.squares]
         for depth in range(0, left_layout.depth, FRAGMENT_BYTES // left.dtype.bytes):
             rows = self._fragments(left, left_layout, self.first_row, self.down, depth)
             columns = self._fragments(right, right_layout, self.first_column, self.across, depth)
-            for a, squares in zip(rows, self.squares):
-                for b, square in zip(columns, squares):
-                    results = multiply_square(left.dtype, [total.value for total in square], a, b)
-                    for total, result in zip(square, results):
-                        total.value = result
+            totals = [
+                [multiply_square(left.dtype, square, a, b) for b, square in zip(columns, squares)]
+                for a, squares in zip(rows, totals)
+            ]
+        for variable, total in zip(_flat(self.squares), _flat(totals)):
+            variable.value = total
 
     def finish(self) -> list[Value]:
-        totals = [total.value for squares in self.squares for square in squares for total in square]
+        totals = [total.value for total in _flat(self.squares)]
         return _finished(totals, self.product.problem.result)
 
     def _fragments(
