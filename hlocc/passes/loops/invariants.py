@@ -16,9 +16,14 @@ _CHEAP = (Kind.ELEMENTWISE, Kind.MOVE)
 
 @rule(Op.GET_TUPLE_ELEMENT)
 def unchanged_result(node: Instruction) -> Instruction | None:
-    """An element that the body only passes on is, after the loop, what it was before."""
+    """An element that the body only passes on is, after the loop, what it was before.
+
+    Not if the loop has effects: this may be the element through which `restated` keeps it alive.
+    """
     match node:
-        case Instruction(_, [Instruction(Op.WHILE, [start], calls=[_, body])], TupleIndex(index)):
+        case Instruction(_, [Instruction(Op.WHILE, [start], calls=[_, body]) as loop], TupleIndex(index)):
+            if loop.has_effect:
+                return None
             update = body.root.operands[index] if body.root.op is Op.TUPLE else None
             if update and update.attrs == node.attrs and update.operands == body.parameters and node.shape.is_array:
                 return build.element(start, index)

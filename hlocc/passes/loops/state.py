@@ -24,13 +24,15 @@ class Loop:
 
     @staticmethod
     def of(node: Instruction) -> "Loop | None":
-        """None if the state is a tuple that the loop handles as a whole."""
+        """None if the state is a tuple that the loop handles as a whole, or has no element to keep effects alive."""
         (condition, body), [start] = node.calls, node.operands
         if not (is_regular(condition) and is_regular(body)):
             return None
         if not node.shape.is_tuple:
             reads = {condition.parameters[0]: 0, body.parameters[0]: 0}
             return Loop(node, condition, body, [start], [body.root], reads)
+        if node.has_effect and not node.shape.elements:
+            return None
         users = [user for part in node.calls for user in part.users[part.parameters[0]]]
         if body.root.op is not Op.TUPLE or any(user.op is not Op.GET_TUPLE_ELEMENT for user in users):
             return None
@@ -52,7 +54,7 @@ class Loop:
             return [self.reads[item]] if item in self.reads else item.operands
 
         roots: list[Instruction | int] = [self.condition.root, *self.condition.effects, *self.body.effects, *results]
-        if self.node.has_effect and self.updates:
+        if self.node.has_effect:
             roots.append(0)  # Only through an element does what replaces the loop still refer to it.
         return sorted(item for item in post_order(roots, inputs) if isinstance(item, int))
 
