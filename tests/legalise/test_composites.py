@@ -179,6 +179,19 @@ def test_an_associative_scan_is_left_but_can_be_a_loop():
     assert_close(evaluate(looped, inputs), evaluate_instruction(sequential, inputs))
 
 
+def test_an_associative_scan_with_an_empty_array_is_a_loop():
+    body = """step { x = f32[0] parameter(0)  y = f32[3] parameter(1)  c = f32[0] parameter(2)  d = f32[3] parameter(3)
+                     s = f32[0] add(x, c)  t = f32[3] add(y, d)  ROOT r = (f32[3], f32[0], f32[3]) tuple(t, s, t) }"""
+    after = assert_legalises(
+        """x = f32[5,0] parameter(0)  y = f32[5,3] parameter(1)  c = f32[0] parameter(2)  d = f32[3] parameter(3)
+           r = (f32[5,3], f32[0], f32[3]) scan(x, y, c, d), dimensions={0}, num_carries=2, is_associative=true,
+               to_apply=step""",
+        body,
+        tolerance=1e-6,
+    )
+    assert Op.SCAN not in {node.op for node in nodes(after)}
+
+
 def test_a_scan_keeps_the_effects_of_its_body():
     body = RECURRENCE.replace("ROOT", "t = token[] after-all()  o = token[] outfeed(n, t), outfeed_shape=f32[3]  ROOT")
     module, fed = module_of(SCAN.replace("N", "5"), body), []

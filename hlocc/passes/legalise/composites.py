@@ -11,8 +11,9 @@ from hlocc.passes.legalise.scans import scan_as_loop
 
 
 def _scan(node: Instruction) -> Instruction | None:
-    """An associative scan is left for a parallel algorithm."""
-    return None if node.attrs_as(attrs.Scan).is_associative else scan_as_loop(node)
+    """An associative scan is left for a parallel algorithm, unless some of its arrays are empty."""
+    is_full = all(shape.size for x in (node, *node.operands) for shape in x.shape.arrays())
+    return None if node.attrs_as(attrs.Scan).is_associative and is_full else scan_as_loop(node)
 
 
 _EXPANSIONS: dict[Op, Rewrite] = {
@@ -31,7 +32,7 @@ _EXPANSIONS: dict[Op, Rewrite] = {
 
 
 def _expanded(node: Instruction) -> Instruction | None:
-    return zeros(node.shape) if holds_nothing(node.shape) else _EXPANSIONS[node.op](node)
+    return zeros(node.shape) if holds_nothing(node.shape) and not node.has_effect else _EXPANSIONS[node.op](node)
 
 
 EXPAND_COMPOSITES = expanding(

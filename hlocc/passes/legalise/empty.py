@@ -45,16 +45,6 @@ def no_update(node: Instruction) -> Instruction:
     return node.operands[0]
 
 
-@from_empty_operands.of(Op.SCAN)
-def no_steps(node: Instruction) -> Instruction | None:
-    a = node.attrs_as(attrs.Scan)
-    if node.operands[0].shape.dims[a.dimensions[0]]:
-        return None
-    results = node.shape.elements or (node.shape,)
-    outputs = results[: len(results) - a.num_carries]
-    return packed_like(node.shape, [*map(zeros, outputs), *node.operands[len(node.operands) - a.num_carries :]])
-
-
 @from_empty_operands.of(Op.GATHER)
 def gather(node: Instruction) -> Instruction:
     (operand, indices), a = node.operands, node.attrs_as(attrs.Gather)
