@@ -38,6 +38,13 @@ def test_the_scheduled_hlo_means_the_same_on_groups_of_three(name):
     np.testing.assert_equal(evaluate_ranks(after, arrays), evaluate_ranks(before, arrays))
 
 
+def test_a_narrow_operand_of_an_all_reduce_does_not_narrow_the_others():
+    lines = f"x = bf16[8] parameter(0)\ny = f32[8] parameter(1)\nr = (bf16[8], f32[8]) all-reduce(x, y), {SUM}"
+    compilation = compiled(lines)
+    arrays = [[inputs(compilation.module, rank)[0], np.full(8, 1001 + rank, np.float32)] for rank in range(4)]
+    np.testing.assert_array_equal(evaluate_ranks(compilation.hlo(), arrays)[0][1], 2004)
+
+
 ORDERED = ["reducers that do not commute", "reduce-scatter", "all-gather", "all-to-all", "collective-broadcast"]
 
 

@@ -59,7 +59,8 @@ def with_plain_computation(node: Instruction) -> Instruction | None:
 
 @expansions.of(Op.ALL_REDUCE, Op.REDUCE_SCATTER)
 def collective(node: Instruction) -> Instruction | None:
-    (callee,), dtype = node.calls, node.operands[0].shape.dtype
+    """The reducer keeps its own type, which may be wider than an operand's."""
+    (callee,), dtype = node.calls, node.calls[0].root.shape.arrays()[0].dtype
     if not is_straight_line(callee) or (plain := _plain(callee, [dtype] * 2, [dtype])) is callee:
         return None
     return node.replace(calls=(plain,))
