@@ -55,7 +55,8 @@ def with_trip_count(loop: Instruction, trips: int) -> Instruction:
 
 
 def is_marked(node: Instruction, mark: str) -> bool:
-    return f'{mark}="true"' in (node.extra("frontend_attributes") or "")
+    attributes = node.extra("frontend_attributes")
+    return attributes is not None and re.search(rf'[{{,]\s*{mark}="true"', attributes) is not None
 
 
 def marked(node: Instruction, mark: str) -> Instruction:
