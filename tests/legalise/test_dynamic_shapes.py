@@ -32,6 +32,8 @@ def filled(array, shape):
         "r = f32[3,<=6] exponential(x)",
         "y = f32[3,<=6] add(x, whole)  r = s32[] get-dimension-size(y), dimensions={1}",
         "r = f32[3] reduce(x, low), dimensions={1}, to_apply=max",
+        "r = f32[3] reduce(x, s), dimensions={1}, to_apply=add",
+        "r = f32[3,<=6] reduce-window(x, s), window={size=1x3 pad=0_0x1_1}, to_apply=add",
         "r = f32[<=6] reduce(x, zero), dimensions={0}, to_apply=add",
         "r = f32[3,<=3] reduce-window(x, zero), window={size=1x3 stride=1x2 pad=0_0x1_1}, to_apply=add",
         "r = f32[<=6,3] transpose(x), dimensions={1,0}",
@@ -65,6 +67,30 @@ def test_sizes_follow_the_values_and_padding_never_shows(lines):
     after = legalised(module)
     for size in (1, 4, 6):
         inputs = inputs_for(module, {"n": size, "i": [2, 0, 1, 2, 2, 0]})
+        want = list(map(filled, evaluate(module, inputs), module.entry.root.shape.arrays()))
+        assert_close(evaluate(after, inputs), want, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "r = f32[2,2] dynamic-slice(x, one, three), dynamic_slice_sizes={2,2}",
+        "r = f32[3,<=6] dynamic-update-slice(x, u, one, three)",
+        "r = f32[6,3,2] gather(x, i), offset_dims={1,2}, collapsed_slice_dims={}, start_index_map={1},"
+        " index_vector_dim=1, slice_sizes={3,2}",
+        "k = s32[2,3] reshape(i)  r = f32[3,2] gather(x, k), offset_dims={1}, collapsed_slice_dims={0},"
+        " start_index_map={0,1}, index_vector_dim=0, slice_sizes={1,2}",
+        "k = s32[3,2] reshape(i)  r = f32[3,<=6] scatter(x, k, u), update_window_dims={1}, inserted_window_dims={0},"
+        " scatter_dims_to_operand_dims={0,1}, index_vector_dim=1, to_apply=add",
+        "k = s32[3] slice(i), slice={[0:3]}  r = f32[3,6] scatter(whole, k, x), update_window_dims={1},"
+        " inserted_window_dims={0}, scatter_dims_to_operand_dims={0}, index_vector_dim=1, to_apply=add",
+    ],
+)
+def test_windows_stay_inside_the_size_and_not_only_the_bound(lines):
+    module = module_of(f"{GIVEN} u = f32[3,2] slice(whole), slice={{[0:3], [1:3]}}  {lines}")
+    after = legalised(module)
+    for size in (2, 4, 6):
+        inputs = inputs_for(module, {"n": size, "i": [0, 3, 1, 1, 2, 4]})
         want = list(map(filled, evaluate(module, inputs), module.entry.root.shape.arrays()))
         assert_close(evaluate(after, inputs), want, 1e-5)
 

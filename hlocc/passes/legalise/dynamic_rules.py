@@ -9,6 +9,8 @@ from functools import reduce
 from itertools import accumulate, pairwise
 from operator import add, mul
 
+from hlocc.index.folds import identity
+from hlocc.index.scatters import window_dims, window_sizes
 from hlocc.ir import attrs, build
 from hlocc.ir.attrs import Ints, WindowDim
 from hlocc.ir.dtypes import DType
@@ -16,7 +18,7 @@ from hlocc.ir.graph import Instruction
 from hlocc.ir.inference.checks import need
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.shapes import Shape
-from hlocc.ir.term import Term
+from hlocc.ir.term import Term, stack
 from hlocc.passes.legalise.driver import packed_like
 from hlocc.passes.legalise.mapping import call
 from hlocc.passes.legalise.padded import Padded
@@ -24,6 +26,8 @@ from hlocc.passes.legalise.padded import Padded
 Rule = Callable[[Instruction, list[Padded], Shape], Padded]
 Sizes = dict[int, Term]
 RULES: dict[Op, Rule] = {}
+
+OUT_OF_BOUNDS = -(2**62)
 
 
 def _rule(*ops: Op) -> Callable[[Rule], Rule]:
@@ -125,9 +129,33 @@ def _whole(x: Padded, taken: Ints) -> Sizes:
     return {d: size for d, size in x.dynamic.items() if taken[d] == x.node.shape.dims[d]}
 
 
+def _last_start(x: Padded, d: int, length: int) -> Term:
+    """Where the last window of that length begins that lies inside the size."""
+    return (x.size(d) - length).apply(Op.MAXIMUM, 0)
+
+
+def _widened(indices: Instruction) -> Term:
+    return Term(indices).to(DType.S64 if indices.shape.dtype.is_signed else DType.U64)
+
+
+def _clamped(starts: Sequence[Instruction], x: Padded, window: Ints) -> list[Instruction]:
+    """The operation itself would clamp them only by the bounds."""
+    return [
+        start.apply(Op.MINIMUM, _last_start(x, d, window[d]).to(start.dtype)).node
+        for d, start in enumerate(map(_widened, starts))
+    ]
+
+
+def _last_starts(x: Padded, indexed: Ints, window: Sequence[int], indices: Term, vector_dim: int) -> Term:
+    """`_last_start` for each entry of the index vectors of a gather or a scatter."""
+    limits = [_last_start(x, d, window[d]).to(indices.dtype) for d in indexed]
+    return limits[0] if len(limits) == 1 else stack(limits, 0).broadcast(indices.dims, [vector_dim])
+
+
 @_rule(Op.DYNAMIC_SLICE)
 def dynamic_slice(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
-    return Padded.of(node, _whole(operands[0], node.shape.dims))
+    x, dims = operands[0], node.shape.dims
+    return Padded.of(_on(node, [x.node, *_clamped(node.operands[1:], x, dims)]), _whole(x, dims))
 
 
 @_rule(Op.DYNAMIC_UPDATE_SLICE)
@@ -135,7 +163,8 @@ def dynamic_update_slice(node: Instruction, operands: list[Padded], declared: Sh
     """The update's padding overwrites nothing. Starts are clamped by its size, not by its bound."""
     x, update, *starts = operands
     if not update.sizes:
-        return Padded.of(node, x.dynamic)
+        clamped = _clamped(node.operands[2:], x, update.node.shape.dims)
+        return Padded.of(_on(node, [x.node, update.node, *clamped]), x.dynamic)
     placed, inside = update.node, Term.constant(True, DType.PRED)
     for d, (start, length) in enumerate(zip(starts, node.shape.dims)):
         last = (x.size(d) - update.size(d)).to(DType.S64)
@@ -217,10 +246,13 @@ def _repacked(x: Padded, reshaped: Padded) -> Padded:
     return Padded(build.take(build.reshape(x.node, [math.prod(old)]), position.node, 0), reshaped.sizes)
 
 
-def _with_padding_as_initial(node: Instruction, operands: list[Padded], dimensions: Iterable[int]) -> Instruction:
+def _with_neutral_padding(node: Instruction, operands: list[Padded], dimensions: Iterable[int]) -> Instruction:
+    """Where the reducer's identity is not known, the initial values are taken for it."""
     count, dimensions = len(operands) // 2, list(dimensions)
-    sizes, initial = _shared(operands), node.operands[count:]
-    inputs = (Padded.of(x.node, sizes).masked(dimensions, Term(fill)) for x, fill in zip(operands, initial))
+    sizes, initial, dtype = _shared(operands), node.operands[count:], node.operands[0].shape.dtype
+    neutral = identity(node) if dtype is node.shape.dtype is node.calls[0].root.shape.dtype else None
+    fills = map(Term, initial) if neutral is None else [Term.constant(neutral, dtype)]
+    inputs = (Padded.of(x.node, sizes).masked(dimensions, fill) for x, fill in zip(operands, fills))
     return _on(node, [*inputs, *initial])
 
 
@@ -228,7 +260,7 @@ def _with_padding_as_initial(node: Instruction, operands: list[Padded], dimensio
 def reduce_(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     reduced = node.attrs_as(attrs.Dims).dimensions
     sizes = _moved(_shared(operands), _others(node.operands[0].shape.rank, reduced))
-    return Padded.of(_with_padding_as_initial(node, operands, reduced), sizes)
+    return Padded.of(_with_neutral_padding(node, operands, reduced), sizes)
 
 
 def _places(sizes: Sizes, window: Sequence[WindowDim]) -> Sizes:
@@ -242,7 +274,7 @@ def _places(sizes: Sizes, window: Sequence[WindowDim]) -> Sizes:
 @_rule(Op.REDUCE_WINDOW)
 def reduce_window(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     sizes = _places(_shared(operands), node.attrs_as(attrs.Windowed).window)
-    return Padded.of(_with_padding_as_initial(node, operands, sizes), sizes)
+    return Padded.of(_with_neutral_padding(node, operands, sizes), sizes)
 
 
 @_rule(Op.SELECT_AND_SCATTER)
@@ -285,20 +317,32 @@ def gather(node: Instruction, operands: list[Padded], declared: Shape) -> Padded
     window = _others(x.node.shape.rank, a.collapsed_slice_dims + a.operand_batching_dims)
     batch = _others(indices.node.shape.rank, [a.index_vector_dim])
     sizes = _moved(_whole(x, a.slice_sizes), window, a.offset_dims)
+    if _moved(x.dynamic, a.start_index_map):
+        starts = _widened(indices.node)
+        last = _last_starts(x, a.start_index_map, a.slice_sizes, starts, a.index_vector_dim)
+        node = _on(node, [x.node, starts.apply(Op.MINIMUM, last).node])
     return Padded.of(node, sizes | _moved(indices.dynamic, batch, _others(declared.rank, a.offset_dims)))
 
 
 @_rule(Op.SCATTER)
 def scatter(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
-    """Index vectors that are padding are sent out of bounds, where a scatter drops them."""
+    """Index vectors that are padding, or whose windows reach it, are sent out of bounds, where they are dropped."""
     count, a = len(operands) // 2, node.attrs_as(attrs.Scatter)
     indices, updates = operands[count], _shared(operands[count + 1 :])
     batch = _others(indices.node.shape.rank, [a.index_vector_dim])
     sizes = indices.dynamic | _moved(updates, _others(node.operands[-1].shape.rank, a.update_window_dims), batch)
-    masked = Padded.of(build.convert(indices.node, DType.S64), sizes).masked(batch, -(2**62))
-    return Padded.of(
-        _on(node, [*node.operands[:count], masked, *node.operands[count + 1 :]]), _shared(operands[:count])
-    )
+    starts = Term(Padded.of(build.convert(indices.node, DType.S64), sizes).masked(batch, OUT_OF_BOUNDS))
+    target = Padded.of(node.operands[0], _shared(operands[:count]))
+    if _moved(target.dynamic, a.scatter_dims_to_operand_dims):
+        last = _last_starts(target, a.scatter_dims_to_operand_dims, window_sizes(node), starts, a.index_vector_dim)
+        starts = starts.where(starts <= last, OUT_OF_BOUNDS)
+    result = _on(node, [*node.operands[:count], starts.node, *node.operands[count + 1 :]])
+    window = {d: updates[along] for d, along in window_dims(node).items() if along in updates}
+    need(not _moved(window, a.scatter_dims_to_operand_dims), node, "update windows of static size where it indexes")
+    if reached := Padded.of(target.node, window).valid(window):  # The rest was written by the windows' padding.
+        pairs = zip(map(Term, build.elements(result)), map(Term, node.operands))
+        result = packed_like(node.shape, [new.where(reached, old).node for new, old in pairs])
+    return Padded.of(result, target.dynamic)
 
 
 @_rule(Op.SORT)
