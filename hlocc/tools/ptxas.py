@@ -24,7 +24,7 @@ class Resources:
 class Assembly:
     cubin: bytes = field(repr=False)
     kernels: dict[str, Resources]
-    warnings: tuple[str, ...]  # Notes of a "Potential Performance Loss" among them.
+    warnings: tuple[str, ...]  # Also notes of a "Potential Performance Loss", and of waits added around wgmma.
 
 
 @cache
@@ -46,7 +46,7 @@ def assemble(ptx: str) -> Assembly:
         source, cubin = Path(scratch, "program.ptx"), Path(scratch, "program.cubin")
         source.write_text(ptx, encoding="utf-8")
         report = _run("ptxas", "--verbose", f"-arch={target[1]}", source.name, "-o", cubin.name, folder=scratch).stderr
-        warnings = (line for line in report.splitlines() if "warning" in line or "Performance Loss" in line)
+        warnings = (line for line in report.splitlines() if re.search("warning|Performance Loss|is injected", line))
         return Assembly(cubin.read_bytes(), _resources(report), tuple(warnings))
 
 

@@ -152,15 +152,21 @@ def _with_wgmma(k: Kernel, step: Attention, epilogue: Epilogue) -> None:
         products = {dot: MatrixAccumulator(builder, tiles.accumulated(dot.shape.dims[2])) for dot in chain.products}
         behind = builder.variable(base.like(0))  # The stage of the step before. At first, the weights are all 0.
 
+        def prepare() -> dict[Instruction, list[Value]]:
+            """The left operands. Totals are rescaled while no wgmma is in flight, or ptxas would wait for it."""
+            if chain.softmax:
+                for accumulator in products.values():
+                    accumulator.values = weights.rescaled(accumulator.values)
+            return {dot: weights.left_operand(dot) for dot in products}
+
         def mix(left_operands: dict[Instruction, list[Value]], stage: Value) -> None:
             for dot, accumulator in products.items():
-                accumulator.values = weights.rescaled(accumulator.values)
                 accumulator.multiply(left_operands[dot], shared(operands.matrices[dot, 1], start_of(stage)))
 
         once.take()
         with builder.loop(end - first) as turn:
             k.indices.bind(tiles.step, first + turn)
-            left_operands, stage = {dot: weights.left_operand(dot) for dot in products}, ring.take()
+            left_operands, stage = prepare(), ring.take()
             scores = [MatrixAccumulator(builder, tiles.columns) for _ in chain.scores]
             for dot, accumulator in zip(chain.scores, scores):
                 rows = shared(operands.matrices[dot, 0], base).from_row(warpgroup * WGMMA_ROWS)
@@ -173,7 +179,7 @@ def _with_wgmma(k: Kernel, step: Attention, epilogue: Epilogue) -> None:
             ring.release(behind.value, when=turn > 0)
             behind.value = stage
         with builder.when(first < end):
-            mix({dot: weights.left_operand(dot) for dot in products}, behind.value)
+            mix(prepare(), behind.value)
             wait_for_groups(builder)
         weights.finish([accumulator.values for accumulator in products.values()])
         epilogue(lambda: builder.asm(f"bar.sync 1, {consumers * WARPGROUP_SIZE};", [], ordered=True))
