@@ -38,6 +38,22 @@ def test_parts_that_differ_in_size_operation_or_sharing_keep_their_own_code():
     assert len(outcome.launches) == 1 and outcome.ptx.count("st.global") == 4
 
 
+def test_parts_that_differ_only_in_the_sign_of_a_zero_keep_their_own_code():
+    def line(i):
+        zeros = f"c{i} = f32[] constant({('0', '-0')[i]})\nz{i} = f32[300] broadcast(c{i}), dimensions={{}}"
+        return f"{zeros}\ns{i} = add(a{i}, b{i})\nr{i} = divide(s{i}, z{i})"
+
+    assert check(side_by_side(["f32[300]"] * 2, line), arrays=[np.ones(300, np.float32)] * 4).kinds == ["loop+loop"]
+
+
+def test_parts_that_differ_only_in_their_reducer_keep_their_own_code():
+    def line(i):
+        reducer = ("add_f32", "maximum_f32")[i]
+        return f"p{i} = multiply(a{i}, b{i})\nr{i} = reduce(p{i}, zero), dimensions={{1}}, to_apply={reducer}"
+
+    assert check(side_by_side(["f32[30,70]"] * 2, line)).kinds == ["row reduction+row reduction"]
+
+
 def test_the_parts_of_a_concatenation_go_to_their_own_places():
     check("""
         a = f32[512] parameter(0)
