@@ -63,7 +63,8 @@ def decode(x: Value) -> Value:
         value = (magnitude > codes.largest if codes.has_negative_zero else code.eq(codes.nan)).select(math.nan, value)
     if codes.has_infinity:
         value = magnitude.eq(codes.overflow).select(math.inf, value)
-    return (code & codes.sign).ne(0).select(-value, value)
+    # By its bits, since PTX leaves open the sign of a negated NaN, and total order needs it.
+    return (value.bitcast(DType.U32) | (code & codes.sign) << 32 - x.dtype.bits).bitcast(DType.F32)
 
 
 def encode(x: Value, dtype: DType) -> Value:

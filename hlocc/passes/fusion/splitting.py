@@ -27,6 +27,7 @@ from hlocc.passes.fusion.groups import is_fusable
 from hlocc.passes.manager import Pass, note_fired
 from hlocc.target import Target
 from hlocc.tiling.cost import L2_SPEEDUP, LAUNCH_US
+from hlocc.tiling.tiles import BUSY_SHARE
 
 SHORTEST_ROW_PART = 4096
 SHORTEST_COLUMN_PART = 32
@@ -63,7 +64,7 @@ def split_folds(module: Module, options: Options) -> Module:
 def _is_starved(node: Instruction, blocks: int, target: Target) -> bool:
     """Whether so few blocks take longer to read the operands than a second launch would."""
     alone_us = sum(operand.shape.bytes for operand in node.operands) / (L2_SPEEDUP * target.bytes_per_us)
-    return blocks < 0.96 * target.multiprocessors and alone_us * target.multiprocessors / blocks > LAUNCH_US
+    return blocks < BUSY_SHARE * target.multiprocessors and alone_us * target.multiprocessors / blocks > LAUNCH_US
 
 
 def split_reduce(node: Instruction, target: Target, whole_rows: bool) -> Instruction | None:
