@@ -15,6 +15,7 @@ from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, post_order
 from hlocc.ir.inference import infer
 from hlocc.ir.ops import Op
+from hlocc.ir.queries import with_trip_count
 from hlocc.ir.shapes import TOKEN, Shape
 
 Nodes = Sequence[Instruction]
@@ -187,6 +188,15 @@ def computation(name: str, shapes: Iterable[Shape], body: Callable[..., Instruct
     return Computation.of(name, parameters, body(*parameters))
 
 
+def extracted(name: str, parameters: Nodes, root: Instruction) -> Computation:
+    """A copy of what computes `root` from these parameters alone, which are numbered afresh."""
+    new = {old: parameter(number, old.shape) for number, old in enumerate(parameters)}
+    for node in post_order([root], lambda node: node.operands):
+        if node not in new:
+            new[node] = node.replace(operands=tuple(new[operand] for operand in node.operands))
+    return Computation.of(name, [new[old] for old in parameters], new[root])
+
+
 def reducer(op: Op, dtype: DType) -> Computation:
     """The computation that applies a binary operation to two scalars."""
     return computation(f"{op}_{dtype}", [Shape(dtype)] * 2, lambda a, b: elementwise(op, a, b))
@@ -287,4 +297,4 @@ def for_loop(name: str, count: int, initial: Nodes, step: Callable[..., Nodes]) 
     start = tuple_([constant(0, DType.S32), *initial])
     condition = computation(f"{name}_condition", [start.shape], unfinished)
     loop = while_(start, condition, computation(f"{name}_body", [start.shape], advance))
-    return elements(loop.with_extra("backend_config", f'{{"known_trip_count":{{"n":"{count}"}}}}'))[1:]
+    return elements(with_trip_count(loop, count))[1:]

@@ -1,7 +1,7 @@
 """Element types."""
 
 from enum import Enum, auto
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import ml_dtypes
@@ -92,6 +92,26 @@ GEMM_TYPES = {
 # The types that NCCL reduces. Its 8-bit floats are left out: they need sm_90, and would round after every step.
 NCCL_INTEGERS = (DType.S8, DType.U8, DType.S32, DType.U32, DType.S64, DType.U64)
 NCCL_FLOATS = (DType.F16, DType.BF16, DType.F32, DType.F64)
+
+
+_WITH_ALL_SPECIAL_VALUES = (DType.BF16, DType.F16, DType.F32, DType.F64)
+
+
+@cache
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether converting from `narrow` to `wide` loses nothing."""
+    if wide is narrow:
+        return True
+    narrow = DType.U1 if narrow is DType.PRED else narrow
+    if wide.is_integer and narrow.is_integer:
+        return wide.bits - wide.is_signed >= narrow.bits - narrow.is_signed and wide.is_signed >= narrow.is_signed
+    if wide.real not in _WITH_ALL_SPECIAL_VALUES or narrow.is_complex > wide.is_complex:
+        return False
+    ours = ml_dtypes.finfo(wide.real.numpy)
+    if narrow.is_integer:
+        return bool(narrow.bits <= ours.nmant + 1)
+    theirs = ml_dtypes.finfo(narrow.real.numpy)
+    return bool(ours.nmant >= theirs.nmant and ours.nexp >= theirs.nexp)
 
 
 def integer_type(bits: int, *, signed: bool) -> DType:

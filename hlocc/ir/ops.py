@@ -1,9 +1,13 @@
 """The opcode table."""
 
+from collections.abc import Callable
 from enum import Enum, auto
+from typing import TypeVar
 
 from hlocc.frozen import frozen
 from hlocc.ir import attrs
+
+F = TypeVar("F")
 
 
 class Kind(Enum):
@@ -198,3 +202,14 @@ OPS = {op.spelling: op for op in Op}
 
 def ops_of(*kinds: Kind) -> frozenset[Op]:
     return frozenset(op for op in Op if op.kind in kinds)
+
+
+class OpTable(dict[Op, F]):
+    """A function for each opcode, entered by the decorator `of`."""
+
+    def of(self, *ops: Op) -> Callable[[F], F]:
+        def enter(function: F) -> F:
+            self.update(dict.fromkeys(ops, function))
+            return function
+
+        return enter

@@ -12,7 +12,7 @@ from hlocc.diagnostics import CompileError
 from hlocc.frozen import frozen
 from hlocc.ir.attrs import Collective, Ints, Transfer
 from hlocc.ir.graph import Instruction, Module
-from hlocc.ir.ops import Kind, Op
+from hlocc.ir.ops import Kind, Op, ops_of
 
 Groups = tuple[Ints, ...]
 
@@ -20,6 +20,8 @@ IDS = (Op.REPLICA_ID, Op.PARTITION_ID)
 PERMUTES = (Op.COLLECTIVE_PERMUTE, Op.COLLECTIVE_PERMUTE_START)
 _GATHERS = (Op.ALL_GATHER, Op.ALL_GATHER_START)
 _TAKING_GLOBAL_IDS = (*_GATHERS, Op.ALL_REDUCE, Op.ALL_REDUCE_START, Op.REDUCE_SCATTER)
+_DONE = {Op.ALL_GATHER_DONE, Op.ALL_REDUCE_DONE, Op.COLLECTIVE_PERMUTE_DONE}
+_AMONG_RANKS = (ops_of(Kind.COLLECTIVE) - _DONE) | {Op.SEND, Op.RECV}
 _TRANSFER_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?([{}\d,\s]*)')
 
 
@@ -129,9 +131,7 @@ def with_rank_counts(module: Module, offered: int = 1) -> Module:
 def _among_ranks(module: Module) -> Iterator[Instruction]:
     for computation in module.computations:
         for node in computation.instructions:
-            if (node.op.kind is Kind.COLLECTIVE and node.op.value.arity != 1) or (
-                node.op in (Op.SEND, Op.RECV) and not node.attrs_as(Transfer).is_host_transfer
-            ):
+            if node.op in _AMONG_RANKS and not (isinstance(node.attrs, Transfer) and node.attrs.is_host_transfer):
                 yield node
 
 

@@ -56,6 +56,9 @@ class Term:
     def view(self, dtype: DType) -> "Term":
         return Term(build.bitcast_convert(self.node, dtype))
 
+    def conjugate(self) -> "Term":
+        return self.apply(Op.REAL).apply(Op.COMPLEX, -self.apply(Op.IMAG)) if self.dtype.is_complex else self
+
     def broadcast(self, dims: Iterable[int], dimensions: Iterable[int] = ()) -> "Term":
         return Term(build.broadcast(self.node, dims, dimensions))
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import field
-from weakref import WeakKeyDictionary
 
 from hlocc.frozen import frozen
 from hlocc.ir.attrs import Fft, Fusion, TupleIndex
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.shapes import Shape, ShapeIndex
+from hlocc.memo import memo
 
 
 @frozen(eq=False)
@@ -152,12 +152,8 @@ def _nest(shape: Shape, leaves: Iterator[Leaf]) -> Tree:
     return tuple([_nest(element, leaves) for element in shape.elements]) if shape.is_tuple else next(leaves)
 
 
-_invariants: WeakKeyDictionary[Computation, frozenset[int]] = WeakKeyDictionary()
-
-
+@memo
 def invariant_state(body: Computation) -> frozenset[int]:
     """The leaves that a loop body hands on unchanged. The loop only reads their buffers."""
-    if body not in _invariants:
-        flow = Dataflow(body, Convention(), {})
-        _invariants[body] = frozenset(i for i, (a, b) in enumerate(zip(flow.parameters, flow.results)) if a is b)
-    return _invariants[body]
+    flow = Dataflow(body, Convention(), {})
+    return frozenset(i for i, (a, b) in enumerate(zip(flow.parameters, flow.results)) if a is b)

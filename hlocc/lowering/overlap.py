@@ -16,7 +16,7 @@ MOST_EARLY_BYTES = 1 << 30  # Of values computed before their turn. The peak of 
 def overlapped(flow: Dataflow, options: Options) -> tuple[Instruction, ...]:
     """The computation's order, but that a done gives way to whatever is ready until its collective has ended."""
     nodes = flow.computation.instructions
-    if not any(node.op is Op.ASYNC_START for node in nodes):
+    if Op.ASYNC_START not in flow.computation.ops:
         return nodes
     graph = Graph(flow)
     missing = [set(inputs) for inputs in graph.inputs]

@@ -110,7 +110,8 @@ class _Scheduler:
                     copied.setdefault(node, {}).setdefault(write.operand, set()).add(write.leaf)
                     uses[write.old] -= 1
             if node.op in (Op.WHILE, Op.CONDITIONAL):
-                conventions = _loop(node) if node.op is Op.WHILE else _branches(node, flow, expendable)
+                is_loop = node.op is Op.WHILE
+                conventions = _loop_conventions(node) if is_loop else _branch_conventions(node, flow, expendable)
                 callees[node] = tuple(map(self.run, map(_clone, node.calls), conventions))
         return with_changes(flow.computation, copied, callees)
 
@@ -127,12 +128,12 @@ def _borrowed_results(flow: Dataflow) -> list[int]:
     return borrowed
 
 
-def _loop(loop: Instruction) -> list[Convention]:
+def _loop_conventions(loop: Instruction) -> list[Convention]:
     """The condition only reads the state, and the body leaves each part of it where it found it."""
     return [Convention(delivers=False), Convention({leaf: leaf for leaf in leaf_numbers(loop.shape).values()})]
 
 
-def _branches(conditional: Instruction, flow: Dataflow, expendable: set[Value]) -> list[Convention]:
+def _branch_conventions(conditional: Instruction, flow: Dataflow, expendable: set[Value]) -> list[Convention]:
     """A result takes the buffer of an operand that some branch hands on or updates, if nothing else needs that."""
     arguments = [flow.leaves(operand) for operand in conditional.operands[1:]]
     repeated = {value for leaves in arguments for value, count in Counter(leaves).items() if count > 1}
@@ -151,7 +152,6 @@ def _branches(conditional: Instruction, flow: Dataflow, expendable: set[Value]) 
 
 def _clone(computation: Computation) -> Computation:
     new = instantiate(computation, [parameter.replace() for parameter in computation.parameters])
-    parameters, instructions = (
-        tuple(map(new.__getitem__, nodes)) for nodes in (computation.parameters, computation.instructions)
-    )
+    parameters = tuple([new[node] for node in computation.parameters])
+    instructions = tuple([new[node] for node in computation.instructions])
     return replace(computation, parameters=parameters, root=new[computation.root], instructions=instructions)

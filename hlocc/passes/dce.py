@@ -32,7 +32,7 @@ def _without_dead_instructions(computation: Computation) -> Computation:
 
 def _without_dead_state(computation: Computation) -> Computation:
     # `rebuild` offers copies, so the users of each loop are found first. It keeps the order.
-    loops = [node for node in computation.instructions if node.op is Op.WHILE]
+    loops = [node for node in computation.callers if node.op is Op.WHILE]
     results = iter([_used_elements(node, computation) for node in loops])
 
     def slim(node: Instruction) -> Instruction | None:

@@ -3,6 +3,7 @@
 from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import Dot, Ints
+from hlocc.ir.dimensions import others
 from hlocc.ir.graph import Instruction
 
 
@@ -15,7 +16,7 @@ class Side:
 
     @property
     def free(self) -> Ints:
-        return tuple(d for d in range(self.operand.shape.rank) if d not in self.batch + self.contracting)
+        return others(self.operand.shape.rank, self.batch + self.contracting)
 
 
 def sides(dot: Instruction) -> tuple[Side, Side]:

@@ -5,7 +5,7 @@ import numpy as np
 from hlocc.ir import build
 from hlocc.ir.attrs import Array
 from hlocc.ir.graph import Instruction
-from hlocc.ir.ops import Kind, Op
+from hlocc.ir.ops import Kind, Op, ops_of
 from hlocc.ir.queries import constant_array, scalar_constant
 from hlocc.passes.driver import ELEMENTWISE, pass_of, rule
 from hlocc.passes.safety import is_pure
@@ -46,7 +46,7 @@ def fold_uniform(node: Instruction) -> Instruction | None:
     return build.full(result, node.shape)
 
 
-@rule(*(op for op in Op if op.kind in MAX_ELEMENTS and op not in (Op.BROADCAST, Op.COPY)))
+@rule(*(ops_of(*MAX_ELEMENTS) - {Op.BROADCAST, Op.COPY}))
 def fold(node: Instruction) -> Instruction | None:
     if not all(map(_is_known, node.operands)) or not is_pure(node):
         return None

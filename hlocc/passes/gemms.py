@@ -10,6 +10,7 @@ from dataclasses import replace
 from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import Dims, Dot, Fusion, Ints
+from hlocc.ir.dimensions import inverse
 from hlocc.ir.dtypes import GEMM_TYPES, DType
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Op
@@ -38,9 +39,9 @@ class _Product:
     @property
     def groups(self) -> Groups:
         lhs, _ = sides(self.dot)
-        places = [self.order.index(d) for d in range(len(self.order))]
+        places = inverse(self.order)
         rows, columns = len(lhs.batch), len(lhs.batch) + len(lhs.free)
-        return tuple(places[:rows]), tuple(places[rows:columns]), tuple(places[columns:])
+        return places[:rows], places[rows:columns], places[columns:]
 
     @property
     def arrangement(self) -> Ints | None:
@@ -157,5 +158,5 @@ def call_tuned_cublas(module: Module, options: Options) -> Module:
     return map_computations(module, lambda computation: rebuild(computation, split), runs_launches)
 
 
-TUNED_CUBLAS = Pass("tuned-cublas", call_tuned_cublas, "Hand a dot to cuBLASLt where the tuning record says so")
-CALL_CUBLAS = Pass("cublas", call_cublas, "With --cublas, hand dots to cuBLASLt with their transposes and factors")
+TUNED_CUBLAS = Pass("tuned-cublas", call_tuned_cublas, "Hands a dot to cuBLASLt where the tuning record says so.")
+CALL_CUBLAS = Pass("cublas", call_cublas, "With --cublas, hands dots to cuBLASLt with their transposes and factors.")

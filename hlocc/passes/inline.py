@@ -33,7 +33,7 @@ def inline(module: Module, options: Options) -> Module:
     _check_size(module)
     kept = {module.entry}
     for computation in module.computations:
-        kept.update(callee for node in computation.instructions if node.op not in WRAPPERS for callee in node.calls)
+        kept.update(callee for node in computation.callers if node.op not in WRAPPERS for callee in node.calls)
     flat: dict[Computation, Computation] = {}
     for computation in module.computations:
         if computation in kept:
@@ -46,8 +46,9 @@ def _check_size(module: Module) -> None:
     sizes: dict[Computation, int] = {}
     for computation in module.computations:
         size = len(computation.instructions)
-        for node in computation.instructions:
-            if node.calls and (size := size + sum(sizes[callee] for callee in node.calls)) > MAX_INSTRUCTIONS:
+        for node in computation.callers:
+            size += sum(sizes[callee] for callee in node.calls)
+            if size > MAX_INSTRUCTIONS:
                 message = f"with its calls inlined, '{computation.name}' has over {MAX_INSTRUCTIONS:,} instructions"
                 raise CompileError(node.span, message)
         sizes[computation] = size
@@ -62,8 +63,7 @@ class _Flattener:
         self.in_flight: dict[Instruction, _Call | Instruction] = {}  # A handle's result, or its call while incomplete.
 
     def flatten(self, computation: Computation) -> Computation:
-        callers = (node for node in computation.instructions if node.calls or node.op is Op.ASYNC_DONE)
-        if not any(map(self._changes, callers)):
+        if Op.ASYNC_DONE not in computation.ops and not any(map(self._changes, computation.callers)):
             return computation
         stack = [self._copy(computation, computation.parameters, None)]
         result = None
@@ -81,7 +81,7 @@ class _Flattener:
         return replace(flattened, extras=computation.extras)
 
     def _changes(self, caller: Instruction) -> bool:
-        return caller.op in (*WRAPPERS, Op.ASYNC_DONE) or any(self.flat[c] is not c for c in caller.calls)
+        return caller.op in WRAPPERS or any(self.flat[c] is not c for c in caller.calls)
 
     def _copy(self, computation: Computation, arguments: Sequence[Instruction], metadata: str | None) -> _Copying:
         new = dict(zip(computation.parameters, arguments))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import Dims, Ints
+from hlocc.ir.dimensions import inverse
 from hlocc.ir.graph import Computation, Instruction, Module, post_order
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import constant_array
@@ -16,7 +17,6 @@ from hlocc.passes.manager import Pass, note_fired
 from hlocc.passes.relink import relink
 from hlocc.passes.safety import is_regular
 from hlocc.passes.simplify import reshapes
-from hlocc.passes.simplify.dimensions import inverse
 
 _MERGING = (reshapes.needless_reshape, reshapes.merge_reshapes, reshapes.merge_transposes)
 _ELEMENTWISE = frozenset(ELEMENTWISE)

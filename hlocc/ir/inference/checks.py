@@ -8,20 +8,11 @@ from hlocc.diagnostics import CompileError, Span
 from hlocc.ir.attrs import Ints, WindowDim
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction
-from hlocc.ir.ops import Op
+from hlocc.ir.ops import OpTable
 from hlocc.ir.shapes import Shape
 
-Rule = Callable[[Instruction], Shape]
+Rules = OpTable[Callable[[Instruction], Shape]]
 Finding = Instruction | Computation | str
-
-
-class Rules(dict[Op, Rule]):
-    def of(self, *ops: Op) -> Callable[[Rule], Rule]:
-        def register(rule: Rule) -> Rule:
-            self.update(dict.fromkeys(ops, rule))
-            return rule
-
-        return register
 
 
 def fail(node: Instruction, needed: str, *found: Finding) -> NoReturn:

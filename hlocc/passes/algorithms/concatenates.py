@@ -17,4 +17,4 @@ def split(node: Instruction) -> Instruction | None:
     return build.concatenate(parts, axis)
 
 
-FIT_CONCATENATES = expanding("fit-concatenates", {Op.CONCATENATE: split}, "Split concatenations of very many arrays")
+FIT_CONCATENATES = expanding("fit-concatenates", {Op.CONCATENATE: split}, "Splits concatenations of very many arrays.")

@@ -46,10 +46,10 @@ def _generated(x: Term, how: attrs.Fft) -> Term:
         case "FFT":
             return _along(_transform(x), leading)
         case "IFFT":
-            return _conjugate(_along(_transform(_conjugate(x)), leading))
+            return _along(_transform(x.conjugate()), leading).conjugate()
         case "RFFT":
             return _along(_transform(x.apply(Op.COMPLEX, 0)).slice(x.rank - 1, 0, length // 2 + 1), leading)
-    return _transform(_mirrored(_along(_conjugate(x), leading), length)).apply(Op.REAL)
+    return _transform(_mirrored(_along(x.conjugate(), leading), length)).apply(Op.REAL)
 
 
 def _scaled(x: Term, scale: float) -> Term:
@@ -60,15 +60,11 @@ def _scaled(x: Term, scale: float) -> Term:
     return (x.apply(Op.REAL) * scale).apply(Op.COMPLEX, x.apply(Op.IMAG) * scale)
 
 
-def _conjugate(x: Term) -> Term:
-    return x.apply(Op.REAL).apply(Op.COMPLEX, -x.apply(Op.IMAG))
-
-
 def _mirrored(half: Term, length: int) -> Term:
     """The whole spectrum of a real signal."""
     frequency, is_stored = _folded(length)
     whole = Term(build.take(half.node, frequency.node, half.rank - 1))
-    return whole.where(_on_lines(is_stored, whole), _conjugate(whole))
+    return whole.where(_on_lines(is_stored, whole), whole.conjugate())
 
 
 def _folded(length: int) -> tuple[Term, Term]:
@@ -123,10 +119,10 @@ def _by_convolution(x: Term) -> Term:
 
     weights = _on_lines(chirp(Term.iota([length], 0)), x)
     distance, _ = _folded(size)
-    response = _transform(_conjugate(chirp(distance)).where(distance < length, 0))
+    response = _transform(chirp(distance).conjugate().where(distance < length, 0))
     spectrum = _transform(Term(build.pad_along((x * weights).node, x.lift(0).node, axis, high=size - length)))
-    convolved = _transform(_conjugate(spectrum * _on_lines(response, spectrum))).slice(axis, 0, length)
-    return _scaled(_conjugate(convolved), 1 / size) * weights
+    convolved = _transform((spectrum * _on_lines(response, spectrum)).conjugate()).slice(axis, 0, length)
+    return _scaled(convolved.conjugate(), 1 / size) * weights
 
 
 def _roots(steps: Term, whole: int, dtype: DType) -> Term:
@@ -142,4 +138,4 @@ def _roots(steps: Term, whole: int, dtype: DType) -> Term:
     return look_up(steps / unit, unit, whole) * look_up(steps % unit, 1, unit)
 
 
-FIT_FFTS = Pass("fit-ffts", fit_ffts, "Turn FFTs into transforms that a block can hold, or prepare them for cuFFT")
+FIT_FFTS = Pass("fit-ffts", fit_ffts, "Turns FFTs into transforms that a block can hold, or prepares them for cuFFT.")

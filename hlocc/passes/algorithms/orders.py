@@ -97,9 +97,8 @@ def order_of(comparator: Computation, length: int) -> Order:
             dtype = root.operands[0].shape.dtype
             is_whole = dtype is DType.PRED or (dtype.is_integer and dtype.bits <= 32)
             if is_whole or (is_total and dtype in (DType.F16, DType.BF16, DType.F32)):
-                return PackedOrder(
-                    with_parameters(root.operands[0], comparator.parameters[::2]), direction == "GT", length
-                )
+                key = build.extracted("key", comparator.parameters[::2], root.operands[0])
+                return PackedOrder(key, direction == "GT", length)
     return PairedOrder(comparator, length)
 
 
@@ -117,13 +116,3 @@ def _are_mirrored(left: Instruction, right: Instruction) -> bool:
         return form[root]
 
     return form_of(left, 0) == form_of(right, 1)
-
-
-def with_parameters(root: Instruction, parameters: Sequence[Instruction]) -> Computation:
-    """The computation of `root` from these parameters alone, numbered afresh."""
-    new = {old: build.parameter(number, old.shape) for number, old in enumerate(parameters)}
-    fresh = list(new.values())
-    for node in post_order([root], lambda node: node.operands):
-        if node not in new:
-            new[node] = node.replace(operands=tuple(new[operand] for operand in node.operands))
-    return Computation.of("order", fresh, new[root])

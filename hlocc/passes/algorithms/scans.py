@@ -15,7 +15,6 @@ from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import reducer_op, scalar_constant
 from hlocc.ir.term import Term, concatenate
 from hlocc.options import Options
-from hlocc.passes.algorithms.orders import with_parameters
 from hlocc.passes.legalise.driver import expand, packed_like
 from hlocc.passes.legalise.mapping import map_elements
 from hlocc.passes.legalise.scans import scan_as_loop
@@ -44,7 +43,7 @@ def scan(node: Instruction, target: Target) -> Instruction:
     types = [x.shape.dtype for x in (*node.operands, *step.parameters, *carries)]
     if types != [x.dtype for x in inputs] * 5:
         return scan_as_loop(node)
-    join = with_parameters(build.one_or_tuple(carries), step.parameters)
+    join = build.extracted(step.name, step.parameters, build.one_or_tuple(carries))
     scanner = _Scanner(join, axis, how.is_reverse)
     results = prefixes = scanner.scan(inputs, initial, target)
     if outputs != carries:
@@ -64,7 +63,7 @@ def cumulative_window(node: Instruction, target: Target) -> Instruction | None:
         return None
     initial = [Term(x).broadcast(dims[:axis] + dims[axis + 1 :]) for x in initial_values(node)]
     count = len(initial)
-    join = with_parameters(reducer.root, reducer.parameters[count:] + reducer.parameters[:count])
+    join = build.extracted(reducer.name, reducer.parameters[count:] + reducer.parameters[:count], reducer.root)
     prefixes = _Scanner(join, axis, dim.pad_high > 0).scan([Term(x) for x in node.operands[:count]], initial, target)
     return packed_like(node.shape, [x.node for x in prefixes])
 
@@ -151,4 +150,4 @@ class _Scanner:
         return list(map(self.last, self._whole(rest, first)))
 
 
-FIT_SCANS = Pass("fit-scans", fit_scans, "Make scans and cumulative windows parallel, and split those with few lines")
+FIT_SCANS = Pass("fit-scans", fit_scans, "Makes scans and cumulative windows parallel; splits those with few lines.")

@@ -10,7 +10,7 @@ from hlocc.ir.ops import Op
 from hlocc.ir.queries import marked
 from hlocc.ir.shapes import Shape
 from hlocc.ir.term import Term, concatenate
-from hlocc.passes.algorithms.orders import Entry, Order, order_of, with_parameters
+from hlocc.passes.algorithms.orders import Entry, Order, order_of
 from hlocc.passes.legalise.driver import Expansions, expanding, packed_like
 from hlocc.tiling.lines import Lines
 from hlocc.tiling.sorts import BITONIC, longest_sort
@@ -31,7 +31,8 @@ def sort(node: Instruction) -> Instruction:
     pairs = list(zip(comparator.parameters[::2], comparator.parameters[1::2]))
     compared = [i for i, pair in enumerate(pairs) if any(comparator.users[p] or p is comparator.root for p in pair)]
     compared = compared or [0]
-    order = order_of(with_parameters(comparator.root, [p for i in compared for p in pairs[i]]), lines.length)
+    on_keys = build.extracted(comparator.name, [p for i in compared for p in pairs[i]], comparator.root)
+    order = order_of(on_keys, lines.length)
     arrays = [Term(x).reshape((lines.outer, lines.length, lines.inner)) for x in node.operands]
     positions = _first(order, [arrays[i] for i in compared], Term.iota(arrays[0].dims, 1), lines.length)
     return packed_like(node.shape, [_take(x, positions).reshape(lines.dims).node for x in arrays])
@@ -132,4 +133,4 @@ def _comparator(order: Order, entries: Entry) -> Computation:
     return build.computation("precedes", [Shape(part.dtype) for part in entries for _ in range(2)], precedes)
 
 
-FIT_SORTS = expanding("fit-sorts", expansions, "Turn sort and top-k into sorts that a block can hold, and gathers")
+FIT_SORTS = expanding("fit-sorts", expansions, "Turns sort and top-k into sorts that a block can hold, and gathers.")

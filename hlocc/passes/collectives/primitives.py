@@ -135,7 +135,7 @@ def _ragged(team: _Team) -> Instruction:
     read, count, written = (Term(stack).to(DType.S64) for stack in stacks)
     read += Term.iota(read.dims, 0, DType.S64) * source.shape.dims[0]
     local = _joined(team.gather(source), 0), output, read.node, count.node, written.node
-    return copy_runs_of_rows(team.node.replace(operands=local)) or output
+    return copy_runs_of_rows(team.node.replace(operands=local))
 
 
 def _rewritten(ranks: Ranks, options: Options, node: Instruction) -> Instruction | None:

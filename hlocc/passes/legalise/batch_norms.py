@@ -36,9 +36,8 @@ class _Features:
 
 def _read(node: Instruction) -> tuple[_Features, list[Term]]:
     a, dtype = node.attrs_as(attrs.BatchNorm), working_type(*(x.shape.dtype for x in node.operands))
-    return _Features(node.operands[0].shape.dims, a.feature_index, a.epsilon), [
-        Term(x).to(dtype) for x in node.operands
-    ]
+    features = _Features(node.operands[0].shape.dims, a.feature_index, a.epsilon)
+    return features, [Term(x).to(dtype) for x in node.operands]
 
 
 def inference(node: Instruction) -> Instruction:

@@ -4,6 +4,7 @@ from functools import reduce
 from operator import or_
 
 from hlocc.ir import build
+from hlocc.ir.dimensions import inverse
 from hlocc.ir.dtypes import DType, integer_type
 from hlocc.ir.graph import Instruction
 from hlocc.ir.inference.elementwise import stored_bits
@@ -26,7 +27,7 @@ def bitcast(node: Instruction) -> Instruction:
     elif old.dtype is not new.dtype:
         memory = _reinterpret(memory.reshape([old.size]), new.dtype)
     order = new.minor_to_major[::-1]
-    result = memory.reshape(new.dims[d] for d in order).transpose(order.index(d) for d in range(new.rank))
+    result = memory.reshape(new.dims[d] for d in order).transpose(inverse(order))
     return Instruction(Op.COPY, (result.node,), shape=new)  # The next bitcast may read this layout.
 
 

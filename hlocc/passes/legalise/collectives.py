@@ -41,7 +41,7 @@ def own_data(node: Instruction) -> Instruction:
 
 
 @alone.of(Op.COLLECTIVE_PERMUTE)
-def permute(node: Instruction) -> Instruction | None:
+def permute(node: Instruction) -> Instruction:
     """A rank to which nothing is sent gets zeros."""
     return own_data(node) if node.attrs_as(attrs.Collective).source_target_pairs else zeros(node.shape)
 

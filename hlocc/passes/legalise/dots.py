@@ -1,12 +1,13 @@
 """Ragged and block-scaled dots as ordinary ones."""
 
 from hlocc.ir import attrs, build
-from hlocc.ir.dtypes import DType
+from hlocc.ir.dimensions import others
+from hlocc.ir.dtypes import DType, holds
 from hlocc.ir.graph import Instruction
 from hlocc.ir.inference.contractions import outside_ragged
 from hlocc.ir.term import Term
 from hlocc.passes.legalise.driver import zeros
-from hlocc.passes.legalise.types import holds, working_type
+from hlocc.passes.legalise.types import working_type
 
 
 def scaled_dot(node: Instruction) -> Instruction:
@@ -29,7 +30,7 @@ def ragged_dot(node: Instruction) -> Instruction:
     """A loop over the groups, each with a dense, masked dot: the work is that of the whole times their number."""
     a, (lhs, rhs, sizes) = node.attrs_as(attrs.RaggedDot), node.operands
     (ragged,), outer = a.lhs_ragged_dims, outside_ragged(a, lhs.shape.rank)[: sizes.shape.rank - 1]
-    left_free = [d for d in range(lhs.shape.rank) if d not in a.lhs_batch_dims + a.lhs_contracting_dims]
+    left_free = others(lhs.shape.rank, a.lhs_batch_dims + a.lhs_contracting_dims)
     left_paired, right_paired = a.lhs_batch_dims + a.lhs_contracting_dims, a.rhs_batch_dims + a.rhs_contracting_dims
 
     def without_groups(dimensions: attrs.Ints) -> attrs.Ints:

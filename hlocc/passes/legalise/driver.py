@@ -1,24 +1,17 @@
 """Applying a table of expansions to every instruction of a module, once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from hlocc.ir import build
 from hlocc.ir.graph import Computation, Instruction, Module
-from hlocc.ir.ops import Op
+from hlocc.ir.ops import Op, OpTable
 from hlocc.ir.rewrite import Rewrite, map_computations, rebuild
 from hlocc.ir.shapes import Shape
 from hlocc.passes.manager import Pass, note_fired
 
-
-class Expansions(dict[Op, Rewrite]):
-    def of(self, *ops: Op) -> Callable[[Rewrite], Rewrite]:
-        def register(expansion: Rewrite) -> Rewrite:
-            self.update(dict.fromkeys(ops, expansion))
-            return expansion
-
-        return register
+Expansions = OpTable[Rewrite]
 
 
 def expanding(name: str, expansions: Mapping[Op, Rewrite], summary: str) -> Pass:

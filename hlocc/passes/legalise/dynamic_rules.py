@@ -13,29 +13,21 @@ from hlocc.index.folds import identity
 from hlocc.index.scatters import window_dims, window_sizes
 from hlocc.ir import attrs, build
 from hlocc.ir.attrs import Ints, WindowDim
+from hlocc.ir.dimensions import others
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.inference.checks import need
-from hlocc.ir.ops import Kind, Op
+from hlocc.ir.ops import Kind, Op, OpTable, ops_of
 from hlocc.ir.shapes import Shape
 from hlocc.ir.term import Term, stack
 from hlocc.passes.legalise.driver import packed_like
 from hlocc.passes.legalise.mapping import call
 from hlocc.passes.legalise.padded import Padded
 
-Rule = Callable[[Instruction, list[Padded], Shape], Padded]
 Sizes = dict[int, Term]
-RULES: dict[Op, Rule] = {}
+rules = OpTable[Callable[[Instruction, list[Padded], Shape], Padded]]()
 
 OUT_OF_BOUNDS = -(2**62)
-
-
-def _rule(*ops: Op) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
 
 
 def _shared(operands: Iterable[Padded]) -> Sizes:
@@ -50,46 +42,42 @@ def _moved(sizes: Mapping[int, Term], sources: Iterable[int], targets: Iterable[
     return {target: sizes[source] for source, target in zip(sources, targets) if source in sizes}
 
 
-def _others(rank: int, taken: Sequence[int]) -> list[int]:
-    return [d for d in range(rank) if d not in taken]
-
-
 def _on(node: Instruction, operands: Iterable[Instruction]) -> Instruction:
     return node.replace(operands=tuple(operands))
 
 
-@_rule(Op.SET_DIMENSION_SIZE)
+@rules.of(Op.SET_DIMENSION_SIZE)
 def set_size(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     (x, size), (d,) = operands, node.attrs_as(attrs.Dims).dimensions
     return Padded.of(x.node, x.dynamic | {d: Term(size.node)})
 
 
-@_rule(Op.GET_DIMENSION_SIZE)
+@rules.of(Op.GET_DIMENSION_SIZE)
 def get_size(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     return Padded(operands[0].size(*node.attrs_as(attrs.Dims).dimensions).node)
 
 
-@_rule(Op.TUPLE)
+@rules.of(Op.TUPLE)
 def tuple_(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     return Padded(node, {(i, *place): size for i, x in enumerate(operands) for place, size in x.sizes.items()})
 
 
-@_rule(Op.GET_TUPLE_ELEMENT)
+@rules.of(Op.GET_TUPLE_ELEMENT)
 def element(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     return operands[0].element(node.attrs_as(attrs.TupleIndex).index)
 
 
-@_rule(Op.ADD_DEPENDENCY, Op.OPT_BARRIER)
+@rules.of(Op.ADD_DEPENDENCY, Op.OPT_BARRIER)
 def unchanged(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     return Padded(node, operands[0].sizes)
 
 
-@_rule(Op.MAP, *(op for op in Op if op.kind is Kind.ELEMENTWISE))
+@rules.of(Op.MAP, *ops_of(Kind.ELEMENTWISE))
 def elementwise(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     return Padded.of(node, _shared(operands))
 
 
-@_rule(Op.BROADCAST, Op.TRANSPOSE)
+@rules.of(Op.BROADCAST, Op.TRANSPOSE)
 def rearranged(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     listed, sizes = node.attrs_as(attrs.Dims).dimensions, operands[0].dynamic
     return Padded.of(
@@ -97,7 +85,7 @@ def rearranged(node: Instruction, operands: list[Padded], declared: Shape) -> Pa
     )
 
 
-@_rule(Op.REVERSE)
+@rules.of(Op.REVERSE)
 def reverse(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     result, sizes = node, operands[0].dynamic
     for d in node.attrs_as(attrs.Dims).dimensions:
@@ -111,7 +99,7 @@ def _shifted(x: Instruction, axis: int, distance: Term, length: int | None = Non
     return build.take(x, (Term.iota([length or x.shape.dims[axis]], 0) - distance).node, axis) if x.shape.size else x
 
 
-@_rule(Op.SLICE)
+@rules.of(Op.SLICE)
 def slice_(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     """A part of a dynamic dimension is static, unless it is declared otherwise."""
     (x,), ranges = operands, node.attrs_as(attrs.Slice).slice
@@ -152,13 +140,13 @@ def _last_starts(x: Padded, indexed: Ints, window: Sequence[int], indices: Term,
     return limits[0] if len(limits) == 1 else stack(limits, 0).broadcast(indices.dims, [vector_dim])
 
 
-@_rule(Op.DYNAMIC_SLICE)
+@rules.of(Op.DYNAMIC_SLICE)
 def dynamic_slice(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     x, dims = operands[0], node.shape.dims
     return Padded.of(_on(node, [x.node, *_clamped(node.operands[1:], x, dims)]), _whole(x, dims))
 
 
-@_rule(Op.DYNAMIC_UPDATE_SLICE)
+@rules.of(Op.DYNAMIC_UPDATE_SLICE)
 def dynamic_update_slice(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     """The update's padding overwrites nothing. Starts are clamped by its size, not by its bound."""
     x, update, *starts = operands
@@ -174,7 +162,7 @@ def dynamic_update_slice(node: Instruction, operands: list[Padded], declared: Sh
     return Padded.of(Term(placed).where(inside, Term(x.node)).node if update.node.shape.size else x.node, x.dynamic)
 
 
-@_rule(Op.CONCATENATE)
+@rules.of(Op.CONCATENATE)
 def concatenate(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     """Each part overwrites the padding of the one before."""
     (axis,), sizes = node.attrs_as(attrs.Dims).dimensions, _shared(operands)
@@ -193,7 +181,7 @@ def _dilated(size: Term, dilation: int) -> Term:
     return size if dilation == 1 else size + (size - 1).apply(Op.MAXIMUM, 0) * (dilation - 1)
 
 
-@_rule(Op.PAD)
+@rules.of(Op.PAD)
 def pad(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     (x, fill), padding = operands, node.attrs_as(attrs.Padding).padding
     sizes = {
@@ -214,7 +202,7 @@ def _elements(x: Padded, dimensions: Iterable[int]) -> Term:
     return reduce(mul, (x.size(d) for d in dimensions), Term.constant(1, DType.S32))
 
 
-@_rule(Op.RESHAPE)
+@rules.of(Op.RESHAPE)
 def reshape(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     """In each group of dimensions, the one declared dynamic, or else the first, takes up the operand's size."""
     (x,), dims, sizes = operands, node.shape.dims, {}
@@ -227,7 +215,7 @@ def reshape(node: Instruction, operands: list[Padded], declared: Shape) -> Padde
     return _repacked(x, Padded.of(node, sizes))
 
 
-@_rule(Op.DYNAMIC_RESHAPE)
+@rules.of(Op.DYNAMIC_RESHAPE)
 def dynamic_reshape(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     x, *sizes = operands
     result = build.reshape(x.node, node.shape.dims)
@@ -256,10 +244,10 @@ def _with_neutral_padding(node: Instruction, operands: list[Padded], dimensions:
     return _on(node, [*inputs, *initial])
 
 
-@_rule(Op.REDUCE)
+@rules.of(Op.REDUCE)
 def reduce_(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     reduced = node.attrs_as(attrs.Dims).dimensions
-    sizes = _moved(_shared(operands), _others(node.operands[0].shape.rank, reduced))
+    sizes = _moved(_shared(operands), others(node.operands[0].shape.rank, reduced))
     return Padded.of(_with_neutral_padding(node, operands, reduced), sizes)
 
 
@@ -271,20 +259,20 @@ def _places(sizes: Sizes, window: Sequence[WindowDim]) -> Sizes:
     return {d: places(size, window[d]) for d, size in sizes.items()}
 
 
-@_rule(Op.REDUCE_WINDOW)
+@rules.of(Op.REDUCE_WINDOW)
 def reduce_window(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     sizes = _places(_shared(operands), node.attrs_as(attrs.Windowed).window)
     return Padded.of(_with_neutral_padding(node, operands, sizes), sizes)
 
 
-@_rule(Op.SELECT_AND_SCATTER)
+@rules.of(Op.SELECT_AND_SCATTER)
 def select_and_scatter(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     window, sizes = node.attrs_as(attrs.Windowed).window, _shared(operands[:2])
     need(all(window[d] == WindowDim() for d in sizes), node, "static sizes along its windows")
     return Padded.of(node, sizes)
 
 
-@_rule(Op.DOT)
+@rules.of(Op.DOT)
 def dot(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     (lhs, rhs), a = operands, node.attrs_as(attrs.Dot)
     summed = _moved(lhs.dynamic, a.lhs_contracting_dims) | _moved(rhs.dynamic, a.rhs_contracting_dims)
@@ -292,13 +280,13 @@ def dot(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
         Padded.of(x.node, _moved(summed, range(len(dimensions)), dimensions)).masked(dimensions, 0)
         for x, dimensions in ((lhs, a.lhs_contracting_dims), (rhs, a.rhs_contracting_dims))
     )
-    left = [*a.lhs_batch_dims, *_others(lhs.node.shape.rank, a.lhs_batch_dims + a.lhs_contracting_dims)]
-    right = _others(rhs.node.shape.rank, a.rhs_batch_dims + a.rhs_contracting_dims)
+    left = [*a.lhs_batch_dims, *others(lhs.node.shape.rank, a.lhs_batch_dims + a.lhs_contracting_dims)]
+    right = others(rhs.node.shape.rank, a.rhs_batch_dims + a.rhs_contracting_dims)
     sizes = _moved(rhs.dynamic, a.rhs_batch_dims) | _moved(rhs.dynamic, right, range(len(left), declared.rank))
     return Padded.of(_on(node, masked), sizes | _moved(lhs.dynamic, left))
 
 
-@_rule(Op.CONVOLUTION)
+@rules.of(Op.CONVOLUTION)
 def convolution(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     (lhs, rhs), a = operands, node.attrs_as(attrs.Convolution)
     labels = a.dim_labels
@@ -311,26 +299,26 @@ def convolution(node: Instruction, operands: list[Padded], declared: Shape) -> P
     return Padded.of(_on(node, [lhs.masked(labels.lhs[1:], 0), rhs.masked(labels.rhs[1:], 0)]), sizes)
 
 
-@_rule(Op.GATHER)
+@rules.of(Op.GATHER)
 def gather(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     (x, indices), a = operands, node.attrs_as(attrs.Gather)
-    window = _others(x.node.shape.rank, a.collapsed_slice_dims + a.operand_batching_dims)
-    batch = _others(indices.node.shape.rank, [a.index_vector_dim])
+    window = others(x.node.shape.rank, a.collapsed_slice_dims + a.operand_batching_dims)
+    batch = others(indices.node.shape.rank, [a.index_vector_dim])
     sizes = _moved(_whole(x, a.slice_sizes), window, a.offset_dims)
     if _moved(x.dynamic, a.start_index_map):
         starts = _widened(indices.node)
         last = _last_starts(x, a.start_index_map, a.slice_sizes, starts, a.index_vector_dim)
         node = _on(node, [x.node, starts.apply(Op.MINIMUM, last).node])
-    return Padded.of(node, sizes | _moved(indices.dynamic, batch, _others(declared.rank, a.offset_dims)))
+    return Padded.of(node, sizes | _moved(indices.dynamic, batch, others(declared.rank, a.offset_dims)))
 
 
-@_rule(Op.SCATTER)
+@rules.of(Op.SCATTER)
 def scatter(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     """Index vectors that are padding, or whose windows reach it, are sent out of bounds, where they are dropped."""
     count, a = len(operands) // 2, node.attrs_as(attrs.Scatter)
     indices, updates = operands[count], _shared(operands[count + 1 :])
-    batch = _others(indices.node.shape.rank, [a.index_vector_dim])
-    sizes = indices.dynamic | _moved(updates, _others(node.operands[-1].shape.rank, a.update_window_dims), batch)
+    batch = others(indices.node.shape.rank, [a.index_vector_dim])
+    sizes = indices.dynamic | _moved(updates, others(node.operands[-1].shape.rank, a.update_window_dims), batch)
     starts = Term(Padded.of(build.convert(indices.node, DType.S64), sizes).masked(batch, OUT_OF_BOUNDS))
     target = Padded.of(node.operands[0], _shared(operands[:count]))
     if _moved(target.dynamic, a.scatter_dims_to_operand_dims):
@@ -345,7 +333,7 @@ def scatter(node: Instruction, operands: list[Padded], declared: Shape) -> Padde
     return Padded.of(result, target.dynamic)
 
 
-@_rule(Op.SORT)
+@rules.of(Op.SORT)
 def sort(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     """Padding sorts last."""
     (axis,), sizes = node.attrs_as(attrs.Sort).dimensions, _shared(operands)
@@ -361,7 +349,7 @@ def sort(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     return Padded.of(packed_like(node.shape, build.elements(build.sort(keys, axis, comparator))[1:]), sizes)
 
 
-@_rule(Op.TOPK, Op.FFT, Op.CHOLESKY, Op.TRIANGULAR_SOLVE)
+@rules.of(Op.TOPK, Op.FFT, Op.CHOLESKY, Op.TRIANGULAR_SOLVE)
 def batched(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     worked_on = len(node.attrs.fft_length) if isinstance(node.attrs, attrs.Fft) else 1 if node.op is Op.TOPK else 2
     sizes, rank = _shared(operands), node.operands[0].shape.rank

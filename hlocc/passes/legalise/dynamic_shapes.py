@@ -13,17 +13,17 @@ from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
 from hlocc.options import Options
 from hlocc.passes.legalise.driver import converted
-from hlocc.passes.legalise.dynamic_rules import RULES
+from hlocc.passes.legalise.dynamic_rules import rules
 from hlocc.passes.legalise.padded import Padded, Place, static_shape
 from hlocc.passes.manager import Pass
 
-_SIZE_OPS = (Op.DYNAMIC_RESHAPE, Op.GET_DIMENSION_SIZE, Op.SET_DIMENSION_SIZE)
+_SIZE_OPS = {Op.DYNAMIC_RESHAPE, Op.GET_DIMENSION_SIZE, Op.SET_DIMENSION_SIZE}
 
 
 def pad_dynamic_shapes(module: Module, options: Options) -> Module:
-    nodes = [node for computation in module.computations for node in computation.instructions]
-    shapes = {node.shape for node in nodes}
-    if all(shape == static_shape(shape) for shape in shapes) and not any(node.op in _SIZE_OPS for node in nodes):
+    shapes = {node.shape for computation in module.computations for node in computation.instructions}
+    has_sizes = any(computation.ops & _SIZE_OPS for computation in module.computations)
+    if not has_sizes and all(shape == static_shape(shape) for shape in shapes):
         return module
     return module.replace(entry=_static_throughout(module.entry))
 
@@ -58,10 +58,10 @@ def _translated(node: Instruction, operands: list[Padded], effects: list[Instruc
     if node.op not in _SIZE_OPS and not any(x.sizes for x in operands):
         effects += [static] * static.has_effect
         return Padded(static)
-    if node.op not in RULES:
+    if node.op not in rules:
         dynamic = next(original for original, x in zip(node.operands, operands) if x.sizes)
         raise CompileError(node.span, f"'{node.op}' needs static shapes, but '{dynamic.name}' has a dynamic size")
-    result = RULES[node.op](static.replace(name=""), operands, node.shape)
+    result = rules[node.op](static.replace(name=""), operands, node.shape)
     return Padded(converted(result.node, node.shape), result.sizes)
 
 
@@ -87,9 +87,8 @@ def _loop(node: Instruction, initial: Padded) -> tuple[Instruction, list[Place]]
             break
         places = sorted({*places, *result.sizes})
     condition, _ = _callee(node.calls[0], state.shape, places)
-    return node.replace(
-        operands=(state,), shape=state.shape, calls=(condition, _returning(body, result, places))
-    ), places
+    calls = condition, _returning(body, result, places)
+    return node.replace(operands=(state,), shape=state.shape, calls=calls), places
 
 
 def _conditional(node: Instruction, selector: Padded, *arguments: Padded) -> tuple[Instruction, list[Place]]:

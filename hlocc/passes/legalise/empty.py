@@ -16,7 +16,7 @@ from_empty_operands = Expansions()
 _COMPUTING = (Kind.ELEMENTWISE, Kind.REINDEX, Kind.MOVE, Kind.REDUCTION, Kind.CONTRACTION, Kind.ALGORITHM)
 
 
-def is_empty(node: Instruction) -> bool:
+def _is_empty(node: Instruction) -> bool:
     return 0 in node.shape.dims
 
 
@@ -37,7 +37,7 @@ def initial_values(node: Instruction) -> Instruction:
 
 @from_empty_operands.of(Op.CONCATENATE)
 def concatenate(node: Instruction) -> Instruction:
-    return build.concatenate([x for x in node.operands if not is_empty(x)], node.attrs_as(attrs.Dims).dimensions[0])
+    return build.concatenate([x for x in node.operands if not _is_empty(x)], node.attrs_as(attrs.Dims).dimensions[0])
 
 
 @from_empty_operands.of(Op.DYNAMIC_UPDATE_SLICE)
@@ -48,7 +48,7 @@ def no_update(node: Instruction) -> Instruction:
 @from_empty_operands.of(Op.GATHER)
 def gather(node: Instruction) -> Instruction:
     (operand, indices), a = node.operands, node.attrs_as(attrs.Gather)
-    if is_empty(operand):
+    if _is_empty(operand):
         return zeros(node.shape)
     extra = operand.shape.rank
     a = replace(
@@ -64,7 +64,7 @@ def gather(node: Instruction) -> Instruction:
 def scatter(node: Instruction) -> Instruction:
     count, a = len(node.operands) // 2, node.attrs_as(attrs.Scatter)
     targets, indices, updates = node.operands[:count], node.operands[count], node.operands[count + 1 :]
-    if is_empty(updates[0]):
+    if _is_empty(updates[0]):
         return packed_like(node.shape, list(targets))
     dims = targets[0].shape.dims
     a = replace(a, scatter_dims_to_operand_dims=(len(dims),), inserted_window_dims=(*a.inserted_window_dims, len(dims)))
@@ -85,7 +85,7 @@ def _zero_vectors(indices: Instruction, vector_dim: int) -> Instruction:
 def _without_empty_arrays(node: Instruction) -> Instruction | None:
     if holds_nothing(node.shape) and not node.has_effect and (node.shape.is_array or node.op.kind in _COMPUTING):
         return zeros(node.shape)
-    if node.op in from_empty_operands and node.any_operand(is_empty):
+    if node.op in from_empty_operands and node.any_operand(_is_empty):
         return from_empty_operands[node.op](node)
     return None
 

@@ -31,7 +31,7 @@ def triangular_solve(node: Instruction) -> Instruction:
     (a, b), how = _batches(node), node.attrs_as(attrs.TriangularSolve)
     lower = how.lower
     if how.transpose_a == "ADJOINT":
-        a = _conjugate(a)
+        a = a.conjugate()
     if (how.transpose_a != "NO_TRANSPOSE") == how.left_side:  # Solving from the right transposes everything.
         a, lower = _transposed(a), not lower
     b = b if how.left_side else _transposed(b)
@@ -92,7 +92,7 @@ def _swapped(x: Term, j: Term, others: Term) -> Term:
         index_vector_dim=1,
         slice_sizes=(1, 1, *x.dims[COLUMN:]),
     )
-    ours, theirs = x.at(ROW, j), Term(build.make(Op.GATHER, [x.node, others.node], numbers))
+    ours, theirs = x.at(ROW, j), Term(build.gather(x.node, others.node, numbers))
     place = _index(x, ROW)
     moved = ours.broadcast(x.dims, rest).where(place.equals(others.broadcast(x.dims, [0])), x)
     return theirs.broadcast(x.dims, rest).where(place.equals(j), moved)
@@ -118,7 +118,7 @@ def _eliminate_column(index: Instruction, matrix: Instruction) -> list[Instructi
     column = a.at(COLUMN, j)
     pivot = _real(column.at(ROW, j)).apply(Op.SQRT).to(a.dtype).broadcast(column.dims, [0])
     column = pivot.where(_index(column, ROW).equals(j), column / pivot)
-    down, across = column.broadcast(a.dims, [0, ROW]), _conjugate(column).broadcast(a.dims, [0, COLUMN])
+    down, across = column.broadcast(a.dims, [0, ROW]), column.conjugate().broadcast(a.dims, [0, COLUMN])
     place = _index(a, COLUMN)
     return [down.where(place.equals(j), (a - down * across).where(place > j, a)).node]
 
@@ -178,9 +178,5 @@ def _real(x: Term) -> Term:
     return x.apply(Op.REAL) if x.dtype.is_complex else x
 
 
-def _conjugate(x: Term) -> Term:
-    return x.apply(Op.REAL).apply(Op.COMPLEX, -x.apply(Op.IMAG)) if x.dtype.is_complex else x
-
-
 def _adjoint(x: Term) -> Term:
-    return _conjugate(_transposed(x))
+    return _transposed(x).conjugate()

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 from hlocc.ir import attrs, build
 from hlocc.ir.graph import Computation, Instruction
-from hlocc.ir.ops import Kind, Op
+from hlocc.ir.ops import Kind, Op, ops_of
 from hlocc.ir.rewrite import instantiate
 from hlocc.ir.term import Term
 from hlocc.passes.legalise.driver import converted, zeros
 
 _PASSING_ON = {Op.DYNAMIC_SLICE: 0, Op.DYNAMIC_UPDATE_SLICE: 1, Op.CONCATENATE: 0, Op.GATHER: 0, Op.OPT_BARRIER: 0}
-_PASSING_ON |= {op: 0 for op in Op if op.kind is Kind.REINDEX}  # The operand that is the result, if all have size 1.
+_PASSING_ON |= dict.fromkeys(ops_of(Kind.REINDEX), 0)  # The operand that is the result, if all have size 1.
 _STRAIGHT = {*_PASSING_ON, Op.PARAMETER, Op.CONSTANT, Op.IOTA, Op.TUPLE, Op.GET_TUPLE_ELEMENT, Op.CONDITIONAL}
-_STRAIGHT |= {op for op in Op if op.kind is Kind.ELEMENTWISE}
+_STRAIGHT |= ops_of(Kind.ELEMENTWISE)
 
 
 def is_straight_line(computation: Computation) -> bool:

@@ -2,14 +2,13 @@
 
 from hlocc.ir import attrs, build
 from hlocc.ir.graph import Instruction
-from hlocc.ir.ops import Kind, Op
+from hlocc.ir.ops import Kind, Op, ops_of
 from hlocc.passes.legalise.driver import Expansions, expanding
 from hlocc.passes.legalise.types import holder
 
 expansions = Expansions()
 
-_ONE_TYPE = (Kind.ELEMENTWISE, Kind.REINDEX, Kind.MOVE)
-_CONVERSIONS = (Op.BITCAST_CONVERT, Op.CONVERT, Op.STOCHASTIC_CONVERT)
+_ONE_TYPE = ops_of(Kind.ELEMENTWISE, Kind.REINDEX, Kind.MOVE) - {Op.BITCAST_CONVERT, Op.CONVERT, Op.STOCHASTIC_CONVERT}
 
 
 def _remade(node: Instruction, operands: list[Instruction]) -> Instruction:
@@ -27,7 +26,7 @@ def with_scalars_broadcast(node: Instruction) -> Instruction | None:
     return in_one_precision(whole) or whole
 
 
-@expansions.of(*(op for op in Op if op.kind in _ONE_TYPE and op not in _CONVERSIONS and op not in expansions), Op.TOPK)
+@expansions.of(*_ONE_TYPE.difference(expansions), Op.TOPK)
 def in_one_precision(node: Instruction) -> Instruction | None:
     """All floats become of a type that holds each of them and the result."""
     shapes = (node.shape.elements[0] if node.shape.elements else node.shape, *(x.shape for x in node.operands))

@@ -24,7 +24,7 @@ def forget_trip_counts(module: Module, options: Options) -> Module:
         return node.replace(extras=tuple(pair for pair in node.extras if pair[0] != "backend_config"))
 
     def has_mark(computation: Computation) -> bool:
-        return any(map(unmarked, computation.instructions))
+        return any(map(unmarked, computation.callers))
 
     return map_computations(module, lambda c: rebuild(c, unmarked) if has_mark(c) else c)
 

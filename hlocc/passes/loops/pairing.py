@@ -15,7 +15,6 @@ from hlocc.passes.manager import Pass, note_fired
 from hlocc.passes.simplify import SIMPLIFY
 
 MIN_TRIPS = 8
-MAX_PRODUCTS = 1  # With more, the state is mostly dead before its successor is written.
 
 
 def pair_trips(module: Module, options: Options) -> Module:
@@ -28,7 +27,8 @@ def _paired(loop: Instruction) -> Instruction | None:
         return None
     (state,), (condition, body) = loop.operands, loop.calls
     kinds = [node.op.kind for node in body.instructions]
-    if Kind.CONTROL in kinds or not 0 < kinds.count(Kind.CONTRACTION) <= MAX_PRODUCTS:
+    # With more than one product, the state is mostly dead before its successor is written.
+    if Kind.CONTROL in kinds or kinds.count(Kind.CONTRACTION) != 1:
         return None
 
     def trip(before: Instruction) -> Instruction:

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from hlocc.ir import build
 from hlocc.ir.attrs import Convolution, Dims, Ints
+from hlocc.ir.dimensions import is_rising
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.passes.dots import Side, dot_of, sides
 from hlocc.passes.driver import Context, rule, rule_in_context
-from hlocc.passes.simplify.dimensions import is_rising
 
 
 @rule(Op.DOT)

@@ -2,10 +2,10 @@
 
 from hlocc.ir import build
 from hlocc.ir.attrs import Dims, Ints, Iota
+from hlocc.ir.dimensions import squeezed
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.passes.driver import ELEMENTWISE, rule
-from hlocc.passes.simplify.dimensions import squeezed
 
 
 @rule(Op.CLAMP, Op.SELECT)

@@ -2,11 +2,11 @@
 
 from hlocc.ir import build
 from hlocc.ir.attrs import Dims, Windowed
+from hlocc.ir.dimensions import others, places, squeezed, without_units
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import reducer_op
 from hlocc.passes.driver import ELEMENTWISE, Context, rule, rule_in_context
-from hlocc.passes.simplify.dimensions import others, ranks, squeezed, without_units
 from hlocc.passes.simplify.values import either_way, is_exactly, number, right_identity, same_constant
 
 
@@ -83,7 +83,7 @@ def reduce_of_transpose(node: Instruction) -> Instruction | None:
         case Instruction(_, [Instruction(Op.TRANSPOSE, [x], Dims(order)), initial], Dims(reduced)):
             if reducer_op(node.calls[0]):
                 direct = build.reduce(x, initial, sorted(order[d] for d in reduced), node.calls[0])
-                return build.transpose(direct, ranks([order[d] for d in others(x.shape.rank, reduced)]))
+                return build.transpose(direct, places([order[d] for d in others(x.shape.rank, reduced)]))
     return None
 
 

@@ -6,10 +6,10 @@ dimension of size 1.
 
 from hlocc.ir import build
 from hlocc.ir.attrs import Dims, Iota
+from hlocc.ir.dimensions import inverse, is_rising, places, reshape_groups, squeezed
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.passes.driver import rule
-from hlocc.passes.simplify.dimensions import inverse, is_rising, ranks, reshape_groups, squeezed
 
 
 @rule(Op.RESHAPE)
@@ -91,7 +91,7 @@ def transposing_broadcast(node: Instruction) -> Instruction | None:
     [x], own = node.operands, node.attrs_as(Dims).dimensions
     if is_rising(own):
         return None
-    return build.broadcast(build.transpose(x, inverse(ranks(own))), node.shape.dims, sorted(own))
+    return build.broadcast(build.transpose(x, inverse(places(own))), node.shape.dims, sorted(own))
 
 
 @rule(Op.BROADCAST)

@@ -23,7 +23,7 @@ def is_rising(dimensions: Sequence[int]) -> bool:
     return list(dimensions) == sorted(dimensions)
 
 
-def ranks(dimensions: Sequence[int]) -> Ints:
+def places(dimensions: Sequence[int]) -> Ints:
     """The place of each dimension in rising order."""
     return tuple(sorted(dimensions).index(d) for d in dimensions)
 
