@@ -31,27 +31,42 @@ def _without_dead_instructions(computation: Computation) -> Computation:
 
 
 def _without_dead_state(computation: Computation) -> Computation:
-    # `rebuild` offers copies, so the users of each loop are found first. It keeps the order.
-    loops = [node for node in computation.callers if node.op is Op.WHILE]
-    results = iter([_used_elements(node, computation) for node in loops])
+    if Op.WHILE not in computation.ops:
+        return computation
+    # `rebuild` offers copies, in the same order, so what each loop must give is found first.
+    used = _used_elements(computation)
+    results = iter([used.get(node) for node in computation.callers if node.op is Op.WHILE])
 
     def slim(node: Instruction) -> Instruction | None:
-        if node.op is not Op.WHILE or (used := next(results)) is None or not (loop := Loop.of(node)):
+        if node.op is not Op.WHILE or (wanted := next(results)) is None or not (loop := Loop.of(node)):
             return None
-        if len(loop.needed(used)) == len(loop.updates):
+        if len(loop.needed(wanted)) == len(loop.updates):
             return None
         note_fired("dead_loop_state")
-        return build.inherit(restated(loop, used, Imports()), node)
+        return build.inherit(restated(loop, wanted, Imports()), node)
 
-    return rebuild(computation, slim) if loops else computation
+    return rebuild(computation, slim)
 
 
-def _used_elements(node: Instruction, computation: Computation) -> list[int] | None:
-    """None if the value is used as a whole."""
-    users = computation.users[node]
-    if node is computation.root or any(user.op is not Op.GET_TUPLE_ELEMENT for user in users):
-        return None
-    return [user.attrs_as(TupleIndex).index for user in users]
+def _used_elements(computation: Computation) -> dict[Instruction, set[int]]:
+    """What is needed of each value that is not used as a whole. Users come first, so a chain of loops is one walk."""
+    whole = {computation.root}
+    parts: dict[Instruction, set[int]] = {node: set() for node in computation.effects}
+    for node in reversed(computation.instructions):
+        if node in whole:
+            parts.pop(node, None)
+        elif node not in parts:
+            continue
+        whole.update(node.after)
+        if isinstance(node.attrs, TupleIndex):
+            parts.setdefault(node.operands[0], set()).add(node.attrs.index)
+        elif node.op is Op.TUPLE and node in parts:
+            whole.update(node.operands[index] for index in parts[node])
+        elif node.op is Op.WHILE and node in parts and (loop := Loop.of(node)):
+            parts.setdefault(node.operands[0], set()).update(loop.needed(parts[node]))
+        else:
+            whole.update(node.operands)
+    return parts
 
 
 DCE = Pass("dce", eliminate_dead, "Removes instructions, and elements of a loop's state, that nothing needs.")
