@@ -43,7 +43,8 @@ def own_data(node: Instruction) -> Instruction:
 @alone.of(Op.COLLECTIVE_PERMUTE)
 def permute(node: Instruction) -> Instruction:
     """A rank to which nothing is sent gets zeros."""
-    return own_data(node) if node.attrs_as(attrs.Collective).source_target_pairs else zeros(node.shape)
+    is_sent = node.attrs_as(attrs.Collective).source_target_pairs
+    return packed_like(node.shape, list(node.operands)) if is_sent else zeros(node.shape)
 
 
 @alone.of(Op.PARTITION_ID, Op.REPLICA_ID)
@@ -51,7 +52,6 @@ def first_rank(node: Instruction) -> Instruction:
     return zeros(node.shape)
 
 
-@alone.of(Op.RAGGED_ALL_TO_ALL)
 def copy_runs_of_rows(node: Instruction) -> Instruction:
     source, output, *tables = node.operands
     if not (source.shape.size and output.shape.size and tables[0].shape.size):
@@ -67,6 +67,9 @@ def copy_runs_of_rows(node: Instruction) -> Instruction:
     runs = tables[0].shape.size
     columns = [Term(table).reshape([runs]).to(DType.S64).node for table in tables[:3]]
     return build.for_loop("ragged_all_to_all", runs, [output, source, *columns], step)[0]
+
+
+alone[Op.RAGGED_ALL_TO_ALL] = copy_runs_of_rows
 
 
 def localise_collectives(module: Module, options: Options) -> Module:
