@@ -6,6 +6,7 @@ Times are CPU seconds, with those of child processes. The exit status is 1 if an
 """
 
 import argparse
+import compileall
 import gzip
 import multiprocessing
 import os
@@ -156,6 +157,7 @@ def main() -> int:
     if {"workloads", "large"}.intersection(chosen) and not arguments.shared.is_dir():
         parser.error(f"the sections 'workloads' and 'large' need the test data, and {arguments.shared} is absent")
 
+    compileall.compile_dir(Path(hlocc.__file__).parent, quiet=1)  # As pip does when it installs a wheel.
     misses = 0
     for section in chosen:
         print(f"{section} ({os.cpu_count()} cores, load {os.getloadavg()[0]:.1f})", flush=True)

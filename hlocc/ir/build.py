@@ -31,8 +31,8 @@ def make(
 ) -> Instruction:
     """Any instruction. `like` supplies what the operands leave open about the result's shape."""
     operands, calls = tuple(operands), tuple(calls)
-    shape = infer(Instruction(op, operands, attrs, shape=like, calls=calls))
-    return Instruction(op, operands, attrs, shape=shape, calls=calls)
+    shape = infer(draft := Instruction(op, operands, attrs, shape=like, calls=calls))
+    return draft if shape is like else Instruction(op, operands, attrs, shape=shape, calls=calls)
 
 
 def inherit(replacement: Instruction, original: Instruction) -> Instruction:
@@ -42,8 +42,10 @@ def inherit(replacement: Instruction, original: Instruction) -> Instruction:
     """
 
     def nameless(node: Instruction) -> list[Instruction]:
-        inside = (inner for callee in node.calls if not callee.root.name for inner in callee.instructions)
-        return [other for other in (*node.operands, *inside) if not other.name]
+        parts = node.operands
+        for callee in node.calls:
+            parts += () if callee.root.name else callee.instructions
+        return [part for part in parts if not part.name]
 
     if replacement.name or not original.name:
         return replacement

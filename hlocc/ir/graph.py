@@ -89,6 +89,11 @@ class Computation:
         """The computation of all that the root and the effects need. Effects keep their order."""
         return Computation(name, tuple(parameters), root, tuple(post_order([*parameters, *effects, root], _inputs)))
 
+    def ending_in(self, root: Instruction, effects: Iterable[Instruction]) -> "Computation":
+        """The same name and parameters, with all that another root and other effects need."""
+        instructions = tuple(post_order([*self.parameters, *effects, root], _inputs))
+        return Computation(self.name, self.parameters, root, instructions, self.extras)
+
     @cached_property
     def ops(self) -> frozenset[Op]:
         return frozenset([node.op for node in self.instructions])

@@ -75,7 +75,9 @@ class Shape:
         return self.is_array and self.size == 1
 
     def with_dtype(self, dtype: DType) -> "Shape":
-        return self if dtype is self.dtype else Shape(dtype, self.dims, self.layout, self.dynamic, self.elements)
+        if self.layout or self.dynamic or self.elements:
+            return Shape(dtype, self.dims, self.layout, self.dynamic, self.elements)
+        return _row_major(dtype, self.dims)
 
     def with_dims(self, dims: Iterable[int]) -> "Shape":
         return _row_major(self.dtype, tuple(dims))

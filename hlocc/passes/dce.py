@@ -1,7 +1,5 @@
 """Dead code elimination."""
 
-from dataclasses import replace
-
 from hlocc.ir import build
 from hlocc.ir.attrs import TupleIndex
 from hlocc.ir.graph import Computation, Instruction, Module
@@ -23,11 +21,11 @@ def eliminate_dead(module: Module, options: Options) -> Module:
 
 
 def _without_dead_instructions(computation: Computation) -> Computation:
-    live = Computation.of(computation.name, computation.parameters, computation.root, computation.effects)
+    live = computation.ending_in(computation.root, computation.effects)
     if len(live.instructions) == len(computation.instructions):
         return computation
     note_fired("dead_instructions")
-    return replace(live, extras=computation.extras)
+    return live
 
 
 def _without_dead_state(computation: Computation) -> Computation:

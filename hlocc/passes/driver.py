@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from types import ModuleType
 
 from hlocc.diagnostics import InternalError
@@ -115,7 +114,7 @@ class _Sweep:
             return old
         behind_effects = post_order([self.settled[node] for node in old.effects], lambda node: node.operands)
         effects = [node for node in behind_effects if node.has_effect]
-        return replace(Computation.of(old.name, old.parameters, self.settled[old.root], effects), extras=old.extras)
+        return old.ending_in(self.settled[old.root], effects)
 
     def _settle(self, start: Instruction) -> None:
         """The start's operands are settled already. Those of a replacement may be new."""
@@ -168,8 +167,7 @@ class _Sweep:
 
     def _move_uses(self, old: Instruction, new: Instruction) -> None:
         uses = self.uses
-        made = post_order([new], lambda node: () if node in uses else node.operands)
-        for node in [node for node in made if node not in uses]:
+        for node in () if new in uses else post_order([new], lambda node: [x for x in node.operands if x not in uses]):
             uses[node] = 0
             for operand in node.operands:
                 uses[operand] += 1

@@ -74,7 +74,7 @@ def with_gemms(computation: Computation, options: Options) -> Computation:
         if product := products.get(node):
             new[node] = _call(product, new[product.dot], node)
     effects = [new[node] for node in computation.effects]
-    return Computation.of(computation.name, computation.parameters, new[computation.root], effects)
+    return computation.ending_in(new[computation.root], effects)
 
 
 def _taking_in(product: _Product, value: Instruction, user: Instruction, options: Options) -> _Product | None:

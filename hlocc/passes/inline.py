@@ -1,7 +1,6 @@
 """Replaces calls, fusions and asynchronous wrappers with the instructions that they hold."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -77,8 +76,7 @@ class _Flattener:
                 stack.append(self._copy(call.caller.calls[0], call.arguments, call.caller.extra("metadata")))
                 result = None
         assert result
-        flattened = Computation.of(computation.name, computation.parameters, result, self.effects)
-        return replace(flattened, extras=computation.extras)
+        return computation.ending_in(result, self.effects)
 
     def _changes(self, caller: Instruction) -> bool:
         return caller.op in WRAPPERS or any(self.flat[c] is not c for c in caller.calls)

@@ -76,8 +76,7 @@ def _merge_siblings(computation: Computation, shared: int, target: Target) -> Co
             new.update(zip(groups[node], _merged([relink(dot, new) for dot in groups[node]], shared)))
             note_fired("dots_sharing_an_operand")
     effects = [new[node] for node in computation.effects]
-    merged = Computation.of(computation.name, computation.parameters, new[computation.root], effects)
-    return replace(merged, extras=computation.extras)
+    return computation.ending_in(new[computation.root], effects)
 
 
 def _siblings(computation: Computation, shared: int, target: Target) -> list[list[Instruction]]:

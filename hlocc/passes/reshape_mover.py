@@ -1,7 +1,6 @@
 """Sinks reshapes and transposes through elementwise operations, where they meet others and merge or cancel."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from hlocc.frozen import frozen
 from hlocc.ir import build
@@ -81,7 +80,7 @@ class _Mover:
                 if node in moving:
                     early[node] = new[node].operands[0]
         effects = [new[node] for node in old.effects]
-        return replace(Computation.of(old.name, old.parameters, new[old.root], effects), extras=old.extras)
+        return old.ending_in(new[old.root], effects)
 
     def _common_move(self, node: Instruction) -> _Move | None:
         if node.any_operand(lambda x: x.shape.dims != node.shape.dims):

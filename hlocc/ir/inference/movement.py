@@ -35,7 +35,7 @@ def broadcast(node: Instruction) -> Shape:
     need_dimensions(node, "dimensions", dimensions, len(dims))
     if tuple(dims[d] for d in dimensions) != operand.shape.dims:
         fail(node, f"its dimensions {braces(dimensions)} to have the operand's sizes", node, operand)
-    return Shape(operand.shape.dtype, dims)
+    return operand.shape.with_dims(dims)
 
 
 @rules.of(Op.RESHAPE)

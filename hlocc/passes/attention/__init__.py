@@ -52,7 +52,7 @@ def _substituted(computation: Computation, replacements: Mapping[Instruction, In
             return computation  # Two attentions feed each other, so their sinks cannot share kernels.
         new[node] = new[replacements[node]] if node in replacements else relinked(node, new)
     effects = [new[effect] for effect in computation.effects]
-    return Computation.of(computation.name, computation.parameters, new[computation.root], effects)
+    return computation.ending_in(new[computation.root], effects)
 
 
 ATTENTION = Pass("attention", fuse_attention, "Give attention, forward and backward, kernels that keep no scores")

@@ -72,7 +72,7 @@ def _combined(computation: Computation) -> Computation:
             whole = node.replace(operands=operands, shape=shape, name=f"{node.name}.combined")
             new |= {member: build.inherit(part, member) for member, part in zip(batch, build.elements(whole))}
     effects = [new[node] for node in computation.effects]
-    return Computation.of(computation.name, computation.parameters, new[computation.root], effects)
+    return computation.ending_in(new[computation.root], effects)
 
 
 def combine(module: Module, options: Options) -> Module:

@@ -231,7 +231,7 @@ def _reaches(
 
 def _prepared(computation: Computation) -> Computation:
     """Without dead code, which no group would own."""
-    live = Computation.of(computation.name, computation.parameters, computation.root, computation.effects)
+    live = computation.ending_in(computation.root, computation.effects)
     return rebuild(computation if len(live.instructions) == len(computation.instructions) else live, _prepare)
 
 
