@@ -11,12 +11,13 @@ import gzip
 import multiprocessing
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import NamedTuple
 
 import hlocc
@@ -28,6 +29,7 @@ WORKLOADS = ("gpt2_forward", "train_step", "llama_decode", "resnet18")
 LARGEST = "hlo_llama31_8b_bf16_1x8"
 GROWING = {growing.chain: 2000, growing.fan_out: 500, growing.layers: 100}  # The smaller of two counts.
 MEGABYTE = 10**6
+RUNS = 3  # Of whatever has an aim. The median counts.
 # The timed part of xla_baseline.py, which would go on to compile twice more for its dumps.
 XLA_TIMING = """
 import sys, pathlib, xla_baseline as xla
@@ -60,9 +62,18 @@ def cost_of(*command: object, **environment: str) -> Cost:
     return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / MEGABYTE)
 
 
-def compiling(source: Path, scratch: Path, *flags: str) -> Cost:
+def typical(measure: Callable[..., Cost], *arguments: object) -> Cost:
+    return Cost(*map(median, zip(*(measure(*arguments) for _ in range(RUNS)))))
+
+
+def compiling_cold(source: Path, scratch: Path) -> Cost:
+    shutil.rmtree(scratch / "cache", ignore_errors=True)
+    return compiling(source, scratch)
+
+
+def compiling(source: Path, scratch: Path) -> Cost:
     command = [sys.executable, "-m", "hlocc", "compile", source, "--arch", "sm_90a", "-o", scratch / "out.ptx"]
-    return cost_of(*command, *flags, HLOCC_CACHE_DIR=str(scratch / f"{source.name}.cache"))
+    return cost_of(*command, HLOCC_CACHE_DIR=str(scratch / "cache"))
 
 
 def assembling(scratch: Path) -> Cost:
@@ -74,14 +85,14 @@ def workloads(arguments: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
     folder, ratios = arguments.shared / "workloads", []
     for name in WORKLOADS:
         source = folder / "full" / f"{name}.hlo"
-        to_ptx = compiling(source, scratch).seconds
-        cold = to_ptx + assembling(scratch).seconds
+        to_ptx = typical(compiling_cold, source, scratch).seconds
+        cold = to_ptx + typical(assembling, scratch).seconds
         yield Figure(f"{name}, cold, to PTX", to_ptx, "s")
         yield Figure(f"{name}, cold, through ptxas", cold, "s")
-        yield Figure(f"{name}, warm", compiling(source, scratch).seconds, "s", 1.5)
+        yield Figure(f"{name}, warm", typical(compiling, source, scratch).seconds, "s", 1.5)
         if arguments.xla_python:
             command = [os.path.abspath(arguments.xla_python), "-B", "-c", XLA_TIMING, f"full/{name}.hlo"]
-            xla = float(subprocess.check_output(command, cwd=folder))
+            xla = median(float(subprocess.check_output(command, cwd=folder)) for _ in range(RUNS))
             ratios.append(cold / xla)
             yield Figure(f"{name}, XLA", xla, "s")
             yield Figure(f"{name}, cold against XLA", ratios[-1], "x", 1)
@@ -91,23 +102,24 @@ def workloads(arguments: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
 
 def large(arguments: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
     for source in sorted((arguments.shared / "conformance" / "large").glob("*.hlo.gz")):
-        name, cost = source.name.removesuffix(".hlo.gz"), compiling(source, scratch, "--no-cache")
+        name = source.name.removesuffix(".hlo.gz")
+        cost = typical(compiling_cold, source, scratch) if name == LARGEST else compiling_cold(source, scratch)
         yield Figure(f"{name}, to PTX", cost.seconds, "s", 25 if name == LARGEST else None)
         yield Figure(f"{name}, memory", cost.megabytes, "MB", 1000 if name == LARGEST else None)
         yield Figure(f"{name}, ptxas", assembling(scratch).seconds, "s")
         if name == LARGEST:
             text = gzip.decompress(source.read_bytes()).decode()
-            yield Figure(f"{name}, parsing", added_cost(hlocc.parse, text).seconds, "s", 3)
+            yield Figure(f"{name}, parsing", typical(added_cost, hlocc.parse, text).seconds, "s", 3)
 
 
 def scaling(arguments: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
     for module, count in GROWING.items():
-        small, big = (added_cost(to_program, module(size)) for size in (count, 10 * count))
+        small, big = (typical(added_cost, to_program, module(size)) for size in (count, 10 * count))
         yield Figure(f"{module.__name__} of {10 * count}", big.seconds, "s")
         yield Figure(f"{module.__name__}, time against a tenth", big.seconds / small.seconds, "x", 12)
         yield Figure(f"{module.__name__}, memory against a tenth", big.megabytes / small.megabytes, "x", 12)
     (source := scratch / "constant.hlo").write_text(growing.constant(10 * MEGABYTE))
-    yield Figure("a constant of 10 MB", compiling(source, scratch).seconds, "s", 3)
+    yield Figure("a constant of 10 MB", typical(compiling_cold, source, scratch).seconds, "s", 3)
 
 
 def to_program(text: str) -> str:
@@ -135,7 +147,7 @@ def install(arguments: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
     empty = megabytes_in(venv)
     cost_of(venv / "bin" / "pip", "install", ROOT)
     yield Figure("the default install", megabytes_in(venv) - empty, "MB", 350)
-    yield Figure("hlocc --help", min(cost_of(venv / "bin" / "hlocc", "--help").seconds for _ in range(5)), "s", 0.2)
+    yield Figure("hlocc --help", typical(cost_of, venv / "bin" / "hlocc", "--help").seconds, "s", 0.2)
 
 
 def megabytes_in(folder: Path) -> float:
