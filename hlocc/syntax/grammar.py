@@ -17,8 +17,9 @@ USUAL_NESTING = 4  # The grammar takes longer to load with each level of bracket
 _TARGET = re.compile(r"(ROOT(?:\s++|(?=%)))?%?([\w.-]++)\s*=")
 _OPCODE = re.compile(r"[\w-]+")
 _ARRAY_SHAPE = r"\w++\s*+\[[^\]]*+\](?:\s*+\{(?:[^{}]++|\{[^{}]*+\})*+\})?"
-_PLAIN_START = re.compile(rf"{_TARGET.pattern}\s*+({_ARRAY_SHAPE}) ([\w-]++)\s*+\(")
-_PLAIN_OPERAND = re.compile(rf"\s*+(?:/\*index=\d++\*/)?(?:({_ARRAY_SHAPE})\s++)?%?([\w.-]++)[,)]")
+_PLAIN_START = re.compile(rf"{_TARGET.pattern}\s*+({_ARRAY_SHAPE}) ([\w-]++)\(")
+_PLAIN_OPERAND = re.compile(rf"\s*+(?:/\*index=\d++\*/)?(?:({_ARRAY_SHAPE})\s++)?%?([\w.-]++),?")
+_PLAIN_ATTRIBUTE = re.compile(r', (\w++)=([^{,\s]++|\{(?:[^}"]++|"[^"]*+")*+\})')
 _KEY = re.compile(rf",(?:\s++|{COMMENT})*+([\w.-]++)\s*+=\s*+")
 
 
@@ -127,14 +128,22 @@ class _Actions:
         return Statement(name, is_root, shape and _text(shape), operation, _attributes(attributes))
 
     def plain_instruction(self, parts: list[Any]) -> Statement:
-        token, *attributes = parts
+        token, *others = parts
         match, start = _find(_PLAIN_START, token), token.start_pos
-        operands: list[Reference | Statement] = [
-            Reference(Text(x[2], start + x.start(2)), Text(x[1], start + x.start(1)) if x[1] else None)
-            for x in _PLAIN_OPERAND.finditer(token, match.end())
-        ]
         name, shape, opcode = [Text(match[group], start + match.start(group)) for group in (2, 3, 4)]
-        return Statement(name, bool(match[1]), shape, Operation(opcode, operands), _attributes(attributes))
+        operands: list[Reference | Statement] = []
+        value, end = None, match.end()
+        if opcode.text in ("constant", "parameter"):
+            end = token.index(")", end)
+            value = Text(token[match.end() : end], start + match.end())
+        while token[end] != ")" and (x := _PLAIN_OPERAND.match(token, end)):
+            operands.append(Reference(Text(x[2], start + x.start(2)), Text(x[1], start + x.start(1)) if x[1] else None))
+            end = x.end()
+        plain = [
+            Attribute(Text(x[1], start + x.start(1)), Text(x[2], start + x.start(2)))
+            for x in _PLAIN_ATTRIBUTE.finditer(token, end)
+        ]
+        return Statement(name, bool(match[1]), shape, Operation(opcode, operands, value), plain + _attributes(others))
 
     def leaf(self, parts: list[Token]) -> Operation:
         (token,) = parts

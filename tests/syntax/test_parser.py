@@ -137,3 +137,29 @@ def test_frames_whose_parents_are_numbered_as_they_are():
     for number in (1, 2, 3):
         text = text.replace(f"parent_frame_id={number}", f"parent_frame_id={number - 1}")
     assert source_location(parse_module(text), NODES["dot"]) == "model.py:12"
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        ', dimensions={0}, to_apply=%sum, metadata={op_name="a}, b={(" source_line=3}',
+        ', to_apply=sum, backend_config={"a":{"b":"\\""}}, dimensions={0}',
+        ", dimensions={0}, to_apply={a = f32[] parameter(0) b = f32[] parameter(1) ROOT c = f32[] add(a, b)}",
+    ],
+)
+def test_attributes_read_the_same_inside_an_instruction_token_and_after_it(attributes):
+    def parsed(gap):
+        return parse_module(f"""
+sum {{
+  a = f32[] parameter(0)
+  b = f32[] parameter(1)
+  ROOT c = f32[] add(a, b)
+}}
+ENTRY main {{
+  x = f32[4] parameter(0){gap}, metadata={{op_name="x"}}
+  zero = f32[] constant(0)
+  ROOT y = f32[] reduce(x, zero){gap}{attributes}
+}}""")
+
+    assert str(parsed("")) == str(parsed(" "))
+    assert parsed("").entry.root.calls[0].root.op.spelling == "add"
