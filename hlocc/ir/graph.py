@@ -38,17 +38,13 @@ class Instruction:
         return copy
 
     def with_inputs(self, operands: tuple["Instruction", ...], after: tuple["Instruction", ...] = ()) -> "Instruction":
-        return Instruction(
-            self.op,
-            operands,
-            self.attrs,
-            shape=self.shape,
-            calls=self.calls,
-            name=self.name,
-            span=self.span,
-            extras=self.extras,
-            after=after,
-        )
+        """Every pass makes these by the thousand, and the constructor takes twice as long."""
+        copy = object.__new__(Instruction)
+        draft: Any = copy
+        draft.op, draft.operands, draft.attrs = self.op, operands, self.attrs
+        draft.shape, draft.calls, draft.after = self.shape, self.calls, after
+        draft.name, draft.span, draft.extras = self.name, self.span, self.extras
+        return copy
 
     def attrs_as(self, record: type[A]) -> A:
         assert isinstance(self.attrs, record), f"{self} has no {record.__name__}"

@@ -11,8 +11,6 @@ Rewrite = Callable[[Instruction], Instruction | None]
 
 def relinked(node: Instruction, new: Mapping[Instruction, Instruction]) -> Instruction:
     """The node with its operands and control predecessors replaced as `new` says."""
-    if not node.after and new.keys().isdisjoint(node.operands):
-        return node
     operands = tuple(map(new.get, node.operands, node.operands))
     after = node.after and tuple(map(new.get, node.after, node.after))
     return node if operands == node.operands and after == node.after else node.with_inputs(operands, after)

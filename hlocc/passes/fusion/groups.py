@@ -19,7 +19,7 @@ COMPUTED = (Kind.ELEMENTWISE, Kind.REINDEX, Kind.MOVE, Kind.REDUCTION, Kind.CONT
 VIEWS = (Op.BROADCAST, Op.RESHAPE, Op.CONSTANT, Op.SLICE, Op.IOTA)
 LONGEST_CHAIN = 200
 LONGEST_VIEW = 24  # Views are fused without asking the planner, which refuses indices that nest too deep.
-SEARCH_LIMITS = (8, 64)  # Groups further apart are taken to depend on each other, so that time stays linear.
+SEARCH_LIMITS = (8, 32)  # Groups further apart are taken to depend on each other, so that time stays linear.
 
 Nodes = dict[Instruction, None]  # A set that keeps its order.
 
@@ -123,16 +123,14 @@ class Groups:
         group = self._add_group([node], [node])
         if join_chains and node.op.kind is Kind.ELEMENTWISE:
             # An elementwise value with one elementwise user is always better fused, so the cost model is not asked.
-            for operand in dict.fromkeys(node.operands):
-                chained = operand.op.kind is Kind.ELEMENTWISE and len(self.computation.users[operand]) == 1
-                pair = self.owner[node], self.owner.get(operand, group)
-                if (
-                    chained
-                    and operand not in self._seeds
-                    and pair[1].members
-                    and sum(len(part.members) for part in pair) <= LONGEST_CHAIN
-                ):
-                    self.replace(pair, [self.union(pair)])
+            for operand in filter(self._is_link, dict.fromkeys(node.operands)):
+                earlier = self.owner[operand]
+                if earlier.members and len(group.members) + len(earlier.members) <= LONGEST_CHAIN:
+                    pair = group, earlier
+                    self.replace(pair, [group := self.union(pair)])
+
+    def _is_link(self, node: Instruction) -> bool:
+        return node.op.kind is Kind.ELEMENTWISE and len(self.computation.users[node]) == 1 and node not in self._seeds
 
     def _insert(self, group: Group) -> None:
         self.alive[group] = None

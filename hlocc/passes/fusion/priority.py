@@ -54,12 +54,11 @@ def merge_by_priority(groups: Groups, judge: Judge) -> None:
                 queued.add(key)
                 heapq.heappush(queue, (-_best_saving(move, judge), next(order), move, None))
 
-    for group in list(groups.alive):
+    for group in groups.alive:
         consider(group)
     while queue:
         priority, _, move, new = heapq.heappop(queue)
-        old = move.old
-        if not all(map(groups.alive.__contains__, old)):
+        if not all(map(groups.alive.__contains__, old := move.old)):
             continue
         lineage = move.copied is None, frozenset(map(ancestor.get, old, old))
         if (new is None and lineage in failed) or not (move.copied or groups.can_merge(move.parts)):

@@ -22,6 +22,7 @@ from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import reducer_op
 from hlocc.ir.rewrite import map_computations, rebuild, runs_launches
+from hlocc.memo import memo
 from hlocc.options import Options
 from hlocc.passes.fusion.groups import is_fusable
 from hlocc.passes.manager import Pass, note_fired
@@ -103,6 +104,7 @@ def split_reduce(node: Instruction, target: Target, whole_rows: bool) -> Instruc
     return build.one_or_tuple([build.reshape(build.convert(x, shape.dtype), shape.dims) for x, shape in results])
 
 
+@memo
 def _parts(length: int, wanted: int, alignment: int) -> tuple[int, int]:
     """How many parts, and how long. Even ones are preferred, since padding keeps other outputs out of the kernel."""
     exact = [n for n in range(max(wanted // 2, 2), 2 * wanted + 1) if length % (n * math.gcd(alignment, length)) == 0]
