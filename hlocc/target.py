@@ -10,6 +10,8 @@ WARPGROUP_SIZE = 128
 MAX_BLOCK_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
 KIB = 1024
+REGISTERS = 64 * KIB  # Of a multiprocessor.
+MAX_THREAD_REGISTERS = 256
 
 Dim3 = tuple[int, int, int]
 

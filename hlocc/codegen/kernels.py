@@ -1,5 +1,6 @@
 """Fusions to kernels. Fusions of the same structure share one."""
 
+import math
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,11 @@ from hlocc.frozen import frozen
 from hlocc.ir.graph import Instruction
 from hlocc.options import Options
 from hlocc.program.thunks import TensorView
-from hlocc.target import Dim3
+from hlocc.target import MAX_THREAD_REGISTERS, REGISTERS, Dim3, Target
 from hlocc.tiling.boxes import View
 from hlocc.tiling.plan import Plan, plan_alike
 from hlocc.tiling.region import Region
-from hlocc.tiling.schedule import Refusal
+from hlocc.tiling.schedule import Refusal, Schedule
 
 FRAMES_PER_NODE = 200  # `Kernel.read` recurses, as deep as a fusion is long. The fusion pass bounds that.
 
@@ -65,13 +66,21 @@ def generate(fusions: Sequence[Instruction], options: Options) -> Kernels:
             with _more_frames(FRAMES_PER_NODE * len(region.nodes)):
                 views = tuple(_tensor_view(region, view) for view in emit_parts(builder, region, schedule))
             body = builder.body()
-            min_blocks = 1 if "setmaxnreg" in body else None  # Warps can trade registers only if ptxas gives them all.
-            source = KernelSource("", parameters, schedule.threads, body, min_blocks, len(views))
+            # Warps can trade registers only if ptxas gives them all.
+            greedy = "setmaxnreg" in body or _has_registers_to_spare(schedule, options.target)
+            source = KernelSource("", parameters, schedule.threads, body, 1 if greedy else None, len(views))
             name = names.setdefault(source, f"k{len(names)}_{re.sub('[^A-Za-z0-9]+', '_', fusion.name)[:48]}")
             grid, block = (schedule.blocks, 1, 1), (schedule.threads, 1, 1)
             known[plan] = KernelLaunch(name, grid, block, schedule.shared_bytes, views)
         launches[fusion] = known[plan]
     return Kernels(tuple(replace(source, name=name) for source, name in names.items()), launches, options)
+
+
+def _has_registers_to_spare(schedule: Schedule, target: Target) -> bool:
+    """Whether using fewer would bring no more blocks to a multiprocessor. ptxas, which cannot tell, spills for that."""
+    by_grid = math.ceil(schedule.blocks / target.multiprocessors)
+    blocks = min(by_grid, target.shared_bytes // max(schedule.shared_bytes, 1))
+    return blocks == 1 or blocks * schedule.threads * MAX_THREAD_REGISTERS <= REGISTERS
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What ptxas makes of the full-size workloads that should be one kernel."""
+"""What ptxas makes of the full-size workloads."""
 
 import re
 
@@ -33,3 +33,19 @@ def test_it_is_one_launch_with_wide_loads_and_no_spills(name, arch):
     sass = disassemble(assembly.cubin)
     assert [pattern for pattern in EXPECTED.get(name, MATMUL[arch]) if not re.search(pattern, sass)] == []
     assert all("128" in load for load in re.findall(r"\bLDG\.\S*", sass))
+
+
+@needs_shared
+@needs_ptxas
+@pytest.mark.parametrize("name", sorted(path.stem for path in (SHARED / "workloads" / "full").glob("*.hlo")))
+def test_no_workload_uses_local_memory(name):
+    module = graph_of((SHARED / "workloads" / "full" / f"{name}.hlo").read_text())
+    kernels = assemble(Compilation(module, Options(libraries=False)).emit("program")).kernels
+    assert kernels
+    assert {kernel: used for kernel, used in kernels.items() if used.spill_bytes or used.stack_bytes} == {}
+
+
+@pytest.mark.parametrize(("length", "is_alone"), [(1000, True), (100_000_000, False)])
+def test_ptxas_is_told_when_a_block_has_its_multiprocessor_to_itself(length, is_alone):
+    module = graph_of(f"ENTRY e {{ x = f32[{length}] parameter(0) ROOT y = f32[{length}] exponential(x) }}")
+    assert (".minnctapersm 1" in Compilation(module, Options()).emit("program")) == is_alone
