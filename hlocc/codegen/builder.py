@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -213,16 +213,15 @@ class Builder:
         self._lines.append(f"  {name} = {expression}")
         return name
 
+    def define_once(self, expression: str) -> str:
+        """As `define`, for what depends on its operands alone, and so need not be emitted twice."""
+        return self.memoised(expression, partial(self.define, expression))
+
     def emit(self, expression: str, dtype: DType) -> Value:
         return Value(self, self.define(expression), dtype)
 
     def compute(self, expression: str, dtype: DType) -> Value:
-        """As `emit`, for what depends on its operands alone, and so need not be emitted twice."""
-        for scope in self.scopes:
-            if expression in scope:
-                return Value(self, cast(str, scope[expression]), dtype)
-        self.scopes[-1][expression] = name = self.define(expression)
-        return Value(self, name, dtype)
+        return Value(self, self.define_once(expression), dtype)
 
     def constant(self, number: Number, dtype: DType) -> Value:
         return Value(self, _constant_text(number, dtype), dtype)

@@ -1,10 +1,11 @@
 """Making changed copies of immutable graphs. What does not change keeps its identity."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from hlocc.ir.graph import Computation, Instruction, Module, post_order
 from hlocc.ir.ops import Op
+from hlocc.ir.queries import structural_key
 
 Rewrite = Callable[[Instruction], Instruction | None]
 
@@ -62,6 +63,12 @@ def _with_calls(computation: Computation, calls: Mapping[Instruction, tuple[Comp
         current = relinked(node, new)
         new[node] = current.replace(calls=calls[node]) if node in calls else current
     return replace(computation, root=new[computation.root], instructions=tuple(new.values()))
+
+
+def with_shared_callees(node: Instruction, first: dict[Hashable, Computation]) -> Instruction:
+    """The node calling, for each of its computations, the first of that structure that has been seen."""
+    calls = tuple([first.setdefault(structural_key(callee), callee) for callee in node.calls])
+    return node if calls == node.calls else node.replace(calls=calls)
 
 
 def runs_launches(caller: Instruction) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Kind, Op
-from hlocc.ir.queries import operation_key, structural_key
-from hlocc.ir.rewrite import map_computations, rebuild
+from hlocc.ir.queries import operation_key
+from hlocc.ir.rewrite import map_computations, rebuild, with_shared_callees
 from hlocc.options import Options
 from hlocc.passes.manager import Pass, note_fired
 from hlocc.passes.safety import is_pure
@@ -17,10 +17,6 @@ _APPLYING_TO_SCALARS = (Kind.REDUCTION, Kind.ALGORITHM)
 def eliminate_common(module: Module, options: Options) -> Module:
     reducers: dict[Hashable, Computation] = {}
 
-    def with_shared_reducer(node: Instruction) -> Instruction:
-        calls = tuple(reducers.setdefault(structural_key(callee), callee) for callee in node.calls)
-        return node if calls == node.calls else node.replace(calls=calls)
-
     def deduplicate(computation: Computation) -> Computation:
         first: dict[Hashable, Instruction] = {}
 
@@ -29,7 +25,7 @@ def eliminate_common(module: Module, options: Options) -> Module:
             if node.after or node.op is Op.OPT_BARRIER or not is_pure(node):
                 return None
             if node.calls and node.op.kind in _APPLYING_TO_SCALARS:
-                node = with_shared_reducer(node)
+                node = with_shared_callees(node, reducers)
             operands = frozenset(node.operands) if node.op in _SYMMETRIC else node.operands
             twin = first.setdefault((operation_key(node), operands), node)
             if twin is not node:

@@ -31,4 +31,4 @@ def in_pairs(form: PairForm, x: Value, y: Value) -> Value | None:
     if not (lane and _suits(x, lane) and _suits(y, lane)):
         return None
     text = form(pair_type(x), *(value.lane.pair if value.lane else f"<{value}, {value}>" for value in (x, y)))
-    return lane_of(x.builder.memoised(text, lambda: x.builder.define(text)), lane.position, x)
+    return lane_of(x.builder.define_once(text), lane.position, x)

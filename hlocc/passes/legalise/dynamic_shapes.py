@@ -74,7 +74,7 @@ def _callee(computation: Computation, shape: Shape, places: list[Place]) -> tupl
 
 def _returning(callee: Computation, result: Padded, places: list[Place]) -> Computation:
     root = build.inherit(result.packed(places), callee.root)
-    return Computation.of(callee.name, callee.parameters, root, callee.effects)
+    return callee.ending_in(root, callee.effects)
 
 
 def _loop(node: Instruction, initial: Padded) -> tuple[Instruction, list[Place]]:

@@ -6,8 +6,7 @@ from functools import cache
 
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Op
-from hlocc.ir.queries import structural_key
-from hlocc.ir.rewrite import map_computations
+from hlocc.ir.rewrite import map_computations, with_shared_callees
 from hlocc.ir.shapes import Shape
 from hlocc.options import Options
 from hlocc.passes.legalise.driver import converted
@@ -28,8 +27,7 @@ def drop_layouts(module: Module, options: Options) -> Module:
             operands, shape = tuple([new[operand] for operand in node.operands]), row_major(node.shape)
             plain = _without_launch_count(node) if node.extras else node
             if node.op is Op.REDUCE:
-                first = reducers.setdefault(structural_key(node.calls[0]), node.calls[0])
-                plain = plain if first is node.calls[0] else plain.replace(calls=(first,))
+                plain = with_shared_callees(plain, reducers)
             if node.op in _DROPPED:
                 new[node] = converted(operands[0], shape)
             elif operands == node.operands and shape == node.shape and not node.after:
