@@ -10,7 +10,7 @@ from hlocc.ir.inference import infer
 from hlocc.ir.limits import MAX_CALL_DEPTH, MAX_NESTING
 from hlocc.ir.ops import OPS, Kind, Op
 from hlocc.ir.shapes import TOKEN, Shape
-from hlocc.ir.text.scanner import quoted, without_comments
+from hlocc.ir.text.scanner import quoted
 from hlocc.ir.text.values import ALIASES, INT
 from hlocc.syntax.decoder import Decoder
 from hlocc.syntax.legacy import modernise
@@ -215,7 +215,7 @@ class _Builder(Decoder):
 
     def names(self, attribute: Attribute) -> list[Text]:
         value = self.text_of(attribute)
-        return [value.part(*match.span()) for match in _NAME_IN_LIST.finditer(without_comments(value.text))]
+        return [value.part(*match.span()) for match in _NAME_IN_LIST.finditer(value.text)]
 
     def callees(
         self, spelling: Spelling, opcode: Text, attributes: dict[str, Attribute], depth: int

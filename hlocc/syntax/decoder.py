@@ -13,7 +13,7 @@ from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
 from hlocc.ir.text.attributes import fields_of, read_value
 from hlocc.ir.text.literals import parse_literal
-from hlocc.ir.text.scanner import STRING, TextError, without_comments
+from hlocc.ir.text.scanner import STRING, TextError
 from hlocc.ir.text.shapes import parse_shape
 from hlocc.ir.text.values import INT, Codec
 from hlocc.syntax.legacy import DROPPED_KEYS, OTHER_KEYS
@@ -99,6 +99,6 @@ def _misspelt(op: Op, key: str) -> str | None:
 
 
 def _on_one_line(text: str) -> str:
-    if "\n" not in text:
+    if "\n" not in text and "  " not in text:
         return text
-    return _STRING_OR_SPACE.sub(lambda match: (match[1] or " ").replace("\n", "\\n"), without_comments(text))
+    return _STRING_OR_SPACE.sub(lambda match: (match[1] or " ").replace("\n", "\\n"), text)

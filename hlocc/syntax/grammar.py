@@ -9,7 +9,7 @@ from typing import Any
 from lark import Lark, Token, UnexpectedInput
 
 from hlocc.ir.limits import MAX_NESTING
-from hlocc.ir.text.scanner import COMMENT, STRING
+from hlocc.ir.text.scanner import STRING
 from hlocc.syntax.tree import Attribute, Block, Definition, File, Header, Operation, Reference, Statement, Text
 
 USUAL_NESTING = 4  # The grammar takes longer to load with each level of brackets, so this many are tried first.
@@ -18,9 +18,9 @@ _TARGET = re.compile(r"(ROOT(?:\s++|(?=%)))?%?([\w.-]++)\s*=")
 _OPCODE = re.compile(r"[\w-]+")
 _ARRAY_SHAPE = r"\w++\s*+\[[^\]]*+\](?:\s*+\{(?:[^{}]++|\{[^{}]*+\})*+\})?"
 _PLAIN_START = re.compile(rf"{_TARGET.pattern}\s*+({_ARRAY_SHAPE}) ([\w-]++)\(")
-_PLAIN_OPERAND = re.compile(rf"\s*+(?:/\*index=\d++\*/)?(?:({_ARRAY_SHAPE})\s++)?%?([\w.-]++),?")
+_PLAIN_OPERAND = re.compile(rf"\s*+(?:({_ARRAY_SHAPE})\s++)?%?([\w.-]++),?")
 _PLAIN_ATTRIBUTE = re.compile(r', (\w++)=([^{,\s]++|\{(?:[^}"]++|"[^"]*+")*+\})')
-_KEY = re.compile(rf",(?:\s++|{COMMENT})*+([\w.-]++)\s*+=\s*+")
+_KEY = re.compile(r",\s*+([\w.-]++)\s*+=\s*+")
 
 
 def parse_file(text: str) -> File:
@@ -40,7 +40,7 @@ def _parser(nesting: int) -> Lark:
     if not path.exists():
         path = package.parent / "grammar/hlo.lark"
     parens = _balanced("PARENS", r"\(", r"\)", r"[^()]++", nesting)
-    braces = _balanced("BRACES", r"\{", r"\}", rf'[^{{}}"/]++|{STRING}|{COMMENT}|/(?!\*)', nesting)
+    braces = _balanced("BRACES", r"\{", r"\}", rf'[^{{}}"/]++|{STRING}|/(?!\*)', nesting)
     return Lark(path.read_text(encoding="utf-8") + parens + braces, parser="lalr", transformer=_Actions())
 
 

@@ -7,7 +7,7 @@ from lark import UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
 from hlocc.diagnostics import CompileError, InputError, Source, Span
 from hlocc.ir.limits import MAX_NESTING
-from hlocc.ir.text.scanner import COMMENT, quoted, without_comments
+from hlocc.ir.text.scanner import STRING, quoted
 
 _FROM_JAX = 'in JAX, use jax.jit(f).lower(...).as_text(dialect="hlo")'
 _CONVERT = "`hlocc import FILE` converts it (this needs the jax extra)"
@@ -37,13 +37,13 @@ _EXPECTED = {
 }
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 _LEXEME = re.compile(
-    rf"""{COMMENT}|"(?:[^"\\]++|\\[\s\S])*+"
+    rf"""{STRING}
     |(?P<bracket>[()\[\]{{}}])
     |(?P<unclosed>"|/\*)
     |(?P<instruction>^[ \t]*+(?:ROOT\ )?%?[\w.-]++\ =\ (?=\(|\w++\[))""",
     re.M | re.X,
 )
-_STARTS_BLOCK = re.compile(rf"(?:\s++|{COMMENT})*+(?:ROOT\b|%?[\w.-]++\s*+=\s*+(?:\(|\w++\[|[\w-]++\())")
+_STARTS_BLOCK = re.compile(r"\s*+(?:ROOT\b|%?[\w.-]++\s*+=\s*+(?:\(|\w++\[|[\w-]++\())")
 _BAD_ATTRIBUTE = re.compile(r",\s*+([\w.-]*+)\s*+(=?)\s*+")
 _NAME_THEN_SHAPE = re.compile(r"(?:ROOT\s++)?%?([\w.-]++)\s++(?=\w++\[|\()")
 _KEY_WITHOUT_COMMA = re.compile(r"\s([a-z_-]++)=\Z")  # The grammar took it for the start of an instruction.
@@ -56,7 +56,7 @@ def explain(failure: UnexpectedInput, source: Source, text: str) -> InputError:
     for pattern, what in _OTHER_FORMATS.items():
         if re.search(pattern, source.text[:_SNIFFED_LENGTH], re.M) and not _HEADER_LINE.match(text):
             return InputError(f"{source.name}: this is {what}")
-    if not without_comments(text).strip():
+    if not text.strip():
         return InputError(f"{source.name}: the input is empty: there is no HLO in it")
     at_end = isinstance(failure, UnexpectedToken) and failure.token.type == "$END"
     offset = len(text.rstrip()) if at_end else failure.pos_in_stream or 0

@@ -8,14 +8,14 @@ from hlocc.ir.graph import Module
 from hlocc.syntax.builder import build_module
 from hlocc.syntax.grammar import parse_file
 from hlocc.syntax.mistakes import explain
-from hlocc.syntax.source import isolate_module, normalise
+from hlocc.syntax.source import isolate_module, normalise, without_comments
 
 
 @collector_paused()
 def parse_module(text: str, name: str = "<input>") -> Module:
     """The module in a text, which `name` stands for in messages. Its shapes are not verified."""
     source = Source(name, normalise(text, name))
-    hlo = isolate_module(source)
+    hlo = without_comments(isolate_module(source))
     try:
         file = parse_file(hlo)
     except UnexpectedInput as failure:

@@ -9,7 +9,7 @@ import webencodings
 
 from hlocc.diagnostics import CompileError, InputError, Source, Span
 from hlocc.ir.limits import MAX_TEXT_BYTES
-from hlocc.ir.text.scanner import without_comments
+from hlocc.ir.text.scanner import STRING
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _HEADER = re.compile(r"HloModule[ \t]+%?[A-Za-z_][\w.-]*+(?=[ \t]*+(?:[,:]|//|/\*|$|ENTRY\b|[\w.%-]++ *+[{(]))", re.M)
@@ -17,6 +17,8 @@ _HEADER = re.compile(r"HloModule[ \t]+%?[A-Za-z_][\w.-]*+(?=[ \t]*+(?:[,:]|//|/\
 _STRING_OR_COMMENT = re.compile(
     r'^[ \t]*+"$[^"]*+"?|"(?:[^"\\\n]|\\.)*+"?|(?<!\S)//.*|(?<!\S)/\*[\s\S]*?(?:\*/|\Z)', re.M
 )
+# What is never closed is left alone to the end, or else each opening in it would be scanned for again.
+_UP_TO_COMMENT = re.compile(rf'((?:[^"/]++|{STRING}|/(?![/*]))*+)(?:(//.*|/\*[\s\S]*?\*/)|[\s\S]*)')
 _FENCED = re.compile(r"^ {0,3}(?:```|~~~).*\n((?:.*\n)*?)(?: {0,3}(?:```|~~~)|.*\Z)", re.M)
 _INSTRUCTION = re.compile(r"\bparameter\(\d|\bROOT\b")
 _ENTRY = re.compile(r"^([ \t]*+)ENTRY\b", re.M)
@@ -56,6 +58,11 @@ def isolate_module(source: Source) -> str:
     start = headers[0]
     text = _without_prefix(text, text[text.rfind("\n", 0, start) + 1 : start])
     return _only(text, start, _end_of_entry(text, start))
+
+
+def without_comments(text: str) -> str:
+    """The text with blanks for its comments. Offsets hold."""
+    return _UP_TO_COMMENT.sub(lambda match: match[1].ljust(len(match[0])) if match[2] else match[0], text)
 
 
 def _headers(text: str) -> list[int]:

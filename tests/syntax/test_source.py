@@ -74,3 +74,21 @@ def test_no_prefix_of_a_module_passes_for_a_module():
     for length in range(len("HloModule m"), len(text)):
         with pytest.raises(InputError, match="end of input"):
             parse_module(text[:length])
+
+
+@pytest.mark.parametrize("comment", ["/* a) [b] {c :( */", '/* " */', '// 1) "one\n', "/*/ // */"])
+def test_a_comment_may_stand_wherever_a_space_may(comment):
+    text = """HloModule m , is_scheduled = true
+      ENTRY e ( x : f32[2, 3] ) -> f32[2, 3] {
+      x = ( f32[2, 3]{ 1, 0 } , s32[] ) parameter( 0 ) , sharding = { {replicated}, {replicated} }
+      c = f32[2] constant( { 1 , 2 } )
+      y = f32[2, 3] get-tuple-element ( x ) , index = 0
+      ROOT z = f32[2, 3] reverse( f32[2, 3] y ) , dimensions = { 0 , 1 } }"""
+    assert parse(text.replace(" ", f" {comment}").encode()) == parse(text.encode())
+
+
+@pytest.mark.parametrize("end", ["\n", " \n"])
+def test_a_callee_in_braces_is_refused_whatever_follows(end):
+    text = "f { x = f32[] parameter(0) }\ne { x = f32[] parameter(0)\ny = f32[] call(x), to_apply={f}" + end + "}"
+    with pytest.raises(InputError, match="expected an instruction"):
+        parse(text.encode())

@@ -10,7 +10,7 @@ from hlocc.ir import attrs
 from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
 from hlocc.ir.text import values
-from hlocc.ir.text.scanner import TextError, quoted, without_comments
+from hlocc.ir.text.scanner import TextError, quoted
 from hlocc.ir.text.values import Codec, choice
 
 _BY_TYPE: dict[object, Codec] = {
@@ -81,7 +81,7 @@ def fields_of(op: Op) -> Mapping[str, Field]:
 @lru_cache(maxsize=4096)
 def read_value(key: str, text: str, codec: Codec) -> Any:
     try:
-        return codec.read(without_comments(text))
+        return codec.read(text)
     except (ValueError, OverflowError):
         raise TextError(f"'{key}' needs {codec.expected}, but is {quoted(text)}", 0, len(text)) from None
 

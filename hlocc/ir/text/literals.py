@@ -10,7 +10,7 @@ import numpy as np
 from hlocc.ir.attrs import Array, Literal
 from hlocc.ir.shapes import Shape
 from hlocc.ir.text.numbers import read_numbers, split_words, write_numbers
-from hlocc.ir.text.scanner import Scanner, TextError, quoted, without_comments
+from hlocc.ir.text.scanner import Scanner, TextError, quoted
 
 ELIDED = "{...}"
 _MAX_PADDED_SIZE = 1 << 20  # A few characters must not ask for gigabytes.
@@ -24,7 +24,7 @@ _WORD = re.compile(r"-?nan\(\w+\)|[^\s,(){}]+")
 
 
 def parse_literal(text: str, shape: Shape) -> Literal:
-    if "..." in text and "..." in without_comments(text):
+    if "..." in text:
         return Literal(None)
     if "[" in text:  # Until 2019 a literal began with its shape.
         text = _REPEATED_SHAPE.sub(lambda match: " " * len(match[0]), text)

@@ -5,11 +5,7 @@ import re
 from hlocc.diagnostics import InputError
 
 STRING = r'"(?:[^"\\]++|\\[\s\S])*+"'
-COMMENT = r"//[^\n]*+|/\*[\s\S]*?\*/"
 INTEGER = r"-?[0-9]{1,19}"
-
-# What is never closed is left alone to the end, or else each opening in it would be scanned for again.
-_STRING_OR_COMMENT = re.compile(rf'{COMMENT}|({STRING}|(?:"|/\*)[\s\S]*)')
 
 
 class TextError(InputError):
@@ -18,13 +14,6 @@ class TextError(InputError):
     def __init__(self, message: str, offset: int = 0, width: int = 1) -> None:
         super().__init__(message)
         self.offset, self.width = offset, width
-
-
-def without_comments(text: str) -> str:
-    """The text with spaces for its comments, so that offsets hold."""
-    if "/" not in text:
-        return text
-    return _STRING_OR_COMMENT.sub(lambda match: match[1] or " " * len(match[0]), text)
 
 
 def quoted(text: str) -> str:
@@ -39,7 +28,7 @@ class Scanner:
     _SPACE = re.compile(r"\s*")
 
     def __init__(self, text: str) -> None:
-        self.text, self.offset = without_comments(text), 0
+        self.text, self.offset = text, 0
         self.move_to(0)
 
     def move_to(self, offset: int) -> None:
