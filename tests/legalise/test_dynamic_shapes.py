@@ -95,6 +95,24 @@ def test_windows_stay_inside_the_size_and_not_only_the_bound(lines):
         assert_close(evaluate(after, inputs), want, 1e-5)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "r = f32[3,2] slice(x), slice={[0:3], [0:2]}",
+        "r = f32[3,2] dynamic-slice(x, one, three), dynamic_slice_sizes={3,2}",
+        "r = f32[3,2] gather(x, one), offset_dims={0,1}, collapsed_slice_dims={}, start_index_map={1},"
+        " index_vector_dim=0, slice_sizes={3,2}",
+    ],
+)
+@pytest.mark.parametrize("size", [0, 1])
+def test_a_window_longer_than_the_size_holds_zeros(line, size):
+    module = module_of(GIVEN + line)
+    inputs = inputs_for(module, {"n": size})
+    want = np.where(np.arange(2) < size, inputs[0][:, :2], 0)
+    for form in (module, legalised(module)):
+        np.testing.assert_array_equal(evaluate(form, inputs)[0], want)
+
+
 def test_a_dynamic_parameter_is_as_large_as_its_bound():
     after = legalised(module_of("x = f32[<=5] parameter(0)  r = s32[] get-dimension-size(x), dimensions={0}"))
     assert evaluate(after, [np.zeros(5, np.float32)]) == [5]

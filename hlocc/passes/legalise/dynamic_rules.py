@@ -109,7 +109,12 @@ def slice_(node: Instruction, operands: list[Padded], declared: Shape) -> Padded
         for part in [ranges[d]]
         if d in declared.dynamic or len(part) == x.node.shape.dims[d]
     }
-    return Padded.of(node, sizes)
+    return Padded.of(_on(node, [_zero_past_sizes(x, sizes)]), sizes)
+
+
+def _zero_past_sizes(x: Padded, kept: Sizes) -> Instruction:
+    """For windows of static length, which may be longer than the size. Dimensions that stay dynamic need no mask."""
+    return x.masked([d for d in x.dynamic if d not in kept], 0)
 
 
 def _whole(x: Padded, taken: Ints) -> Sizes:
@@ -143,7 +148,8 @@ def _last_starts(x: Padded, indexed: Ints, window: Sequence[int], indices: Term,
 @rules.of(Op.DYNAMIC_SLICE)
 def dynamic_slice(node: Instruction, operands: list[Padded], declared: Shape) -> Padded:
     x, dims = operands[0], node.shape.dims
-    return Padded.of(_on(node, [x.node, *_clamped(node.operands[1:], x, dims)]), _whole(x, dims))
+    sizes = _whole(x, dims)
+    return Padded.of(_on(node, [_zero_past_sizes(x, sizes), *_clamped(node.operands[1:], x, dims)]), sizes)
 
 
 @rules.of(Op.DYNAMIC_UPDATE_SLICE)
@@ -304,11 +310,13 @@ def gather(node: Instruction, operands: list[Padded], declared: Shape) -> Padded
     (x, indices), a = operands, node.attrs_as(attrs.Gather)
     window = others(x.node.shape.rank, a.collapsed_slice_dims + a.operand_batching_dims)
     batch = others(indices.node.shape.rank, [a.index_vector_dim])
-    sizes = _moved(_whole(x, a.slice_sizes), window, a.offset_dims)
+    whole = {d: size for d, size in _whole(x, a.slice_sizes).items() if d in window}
+    sizes, starts = _moved(whole, window, a.offset_dims), Term(indices.node)
     if _moved(x.dynamic, a.start_index_map):
         starts = _widened(indices.node)
         last = _last_starts(x, a.start_index_map, a.slice_sizes, starts, a.index_vector_dim)
-        node = _on(node, [x.node, starts.apply(Op.MINIMUM, last).node])
+        starts = starts.apply(Op.MINIMUM, last)
+    node = _on(node, [_zero_past_sizes(x, whole), starts.node])
     return Padded.of(node, sizes | _moved(indices.dynamic, batch, others(declared.rank, a.offset_dims)))
 
 
