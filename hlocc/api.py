@@ -3,11 +3,11 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial, wraps
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from hlocc.target import find_target
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Runner = Callable[..., list[Any]]
 
 
 def _as_errors(function: Callable[P, T]) -> Callable[P, T]:
@@ -121,6 +122,22 @@ def load(text: str) -> "Program":
     return Program(parse_program(_text(text, "a program")))
 
 
+class _Opening(AbstractContextManager[Runner]):
+    """What `contextmanager` makes is also a decorator, so calling it by mistake would silently run nothing."""
+
+    def __init__(self, manager: AbstractContextManager[Runner]) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> Runner:
+        return self._manager.__enter__()
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        return self._manager.__exit__(*exception)
+
+    def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise InputError("open() needs a with statement: `with program.open(device) as run: run(arrays)`")
+
+
 class Program:
     """What `compile` and `load` return. `str(program)` is the program file."""
 
@@ -160,15 +177,28 @@ class Program:
             return runner(arrays, host)
 
     @_as_errors
-    @contextmanager
     def open(
         self, device: str = "auto", sanitize: bool = False, *, device_results: bool = False
-    ) -> Iterator[Callable[..., list[Any]]]:
-        """Keeps the program on a device, and gives a function that runs it there.
+    ) -> AbstractContextManager[Runner]:
+        """In a `with` statement, keeps the program on a device, and gives a function that runs it there.
 
         The function takes the arrays and keywords of `run`. None in place of an array keeps what the device holds.
         """
+        return _Opening(self._opened(device, sanitize, device_results))
 
+    @_as_errors
+    def __str__(self) -> str:
+        text = format_program(self._executable)
+        for message in self._origin.warnings if isinstance(self._origin, Compilation) else ():
+            warnings.warn(message, stacklevel=3)
+        return text
+
+    @property
+    def _executable(self) -> Executable:
+        return self._origin.executable if isinstance(self._origin, Compilation) else self._origin
+
+    @contextmanager
+    def _opened(self, device: str, sanitize: bool, device_results: bool) -> Iterator[Runner]:
         @_as_errors
         def run(
             arrays: Sequence[Any] = (),
@@ -183,19 +213,6 @@ class Program:
         _check_device(device, DEVICE_NAMES)
         with self._runner(device, sanitize, device_results) as runner:
             yield run
-
-    @_as_errors
-    def __str__(self) -> str:
-        return format_program(self._executable)
-
-    @cached_property
-    def _executable(self) -> Executable:
-        if isinstance(self._origin, Executable):
-            return self._origin
-        executable = self._origin.executable
-        for message in self._origin.warnings:
-            warnings.warn(message, stacklevel=5)
-        return executable
 
     @contextmanager
     def _runner(

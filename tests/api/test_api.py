@@ -154,6 +154,18 @@ def test_what_cannot_run_compiles_with_a_warning(text, cause, monkeypatch):
         program.run([X], "sim")
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_custom_call_with_a_handler_runs_without_a_warning():
+    results = hlocc.compile(CUSTOM).run([X], "sim", custom_calls={"mine": lambda x, y: (y.T, x)})
+    np.testing.assert_equal(results, [-X.T, X])
+
+
+def test_open_without_a_with_statement_is_an_error():
+    run = hlocc.compile(ACCUMULATE).open("sim")
+    with pytest.raises(hlocc.InputError, match="needs a with statement"):
+        run([X, X])
+
+
 def test_an_open_program_keeps_inputs_and_donated_results_on_the_device():
     with hlocc.compile(ACCUMULATE).open("sim", sanitize=True) as run:
         with pytest.raises(hlocc.InputError, match="no earlier array"):

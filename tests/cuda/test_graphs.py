@@ -95,7 +95,7 @@ def test_a_counted_loop_never_waits_and_its_graphs_are_bounded(driver, monkeypat
 
 
 def test_the_stretches_around_a_host_call_are_graphs_of_their_own(driver):
-    with pytest.warns(UserWarning, match="roll"), hlocc.compile(AROUND_THE_HOST).open("cuda") as run:
+    with hlocc.compile(AROUND_THE_HOST).open("cuda") as run:
         for shift in range(3):
             handlers = {"roll": lambda x, shift=shift: np.roll(x, shift)}
             (y,), calls = calls_during(driver, run, [X], custom_calls=handlers)
