@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from hlocc.cli.flags import FOLDER, INPUT, compile_flags, will_write
-from hlocc.cli.terminal import styled, table
+from hlocc.cli.terminal import styled, table, warn
 from hlocc.options import Options
 from hlocc.tools.files import make_folder, write_text
 
@@ -43,11 +43,20 @@ def dump_passes(file: str | None, diff: bool, folder: Path | None, list_only: bo
         return
     if file is None:
         raise click.UsageError("give a FILE, or --list")
+    for path in _dumps_in(folder):
+        will_write(path)
     module = read_module(file)
     dump = _Dump(module, diff, folder)
     Compilation(module, options, observe=dump.add, verify_each=True).optimised  # noqa: B018
+    if stale := [path.name for path in _dumps_in(folder) if path not in dump.written]:
+        warn(f"{folder} also holds files of an earlier dump: {', '.join(stale)}")
     times = table(("", "pass", "instructions", "ms"), dump.rows, text_columns=2)
     click.echo(times if folder else "\n".join(f"// {line}" for line in times.splitlines()))
+
+
+def _dumps_in(folder: Path | None) -> list[Path]:
+    """The files that a dump might replace."""
+    return sorted(path for path in folder.glob("[0-9][0-9]*-*") if path.suffix in (".hlo", ".diff")) if folder else []
 
 
 class _Dump:
@@ -56,6 +65,7 @@ class _Dump:
     def __init__(self, module: "Module", diff: bool, folder: Path | None) -> None:
         self.diff, self.folder = diff, folder
         self.name, self.text = "00-input", str(module)
+        self.written: set[Path] = set()
         self.rows = [("00", "input", _size(module), "")]
         if folder:
             make_folder(folder)
@@ -82,7 +92,7 @@ class _Dump:
 
     def _write(self, filename: str, heading: list[str], lines: list[str]) -> None:
         if self.folder:
-            will_write(self.folder / filename)
+            self.written.add(self.folder / filename)
             write_text(self.folder / filename, "\n".join([*heading, *lines, ""]))
             return
         if self.diff:

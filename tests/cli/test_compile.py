@@ -108,6 +108,16 @@ def test_each_dumped_file_compiles(hlocc):
         hlocc("compile", file, "--emit", "stats")
 
 
+def test_a_dump_over_an_earlier_one(hlocc):
+    hlocc("dump-passes", SOFTMAX, "--to", "dumps")
+    before = {file: file.read_text() for file in Path("dumps").iterdir()}
+    last = max(before)
+    assert "both an input and an output" in hlocc("dump-passes", last, "--to", "dumps", status=2).stderr
+    assert {file: file.read_text() for file in Path("dumps").iterdir()} == before
+    assert hlocc("dump-passes", SOFTMAX, "--to", "dumps").stderr == ""
+    assert last.name in hlocc("dump-passes", SOFTMAX, "--to", "dumps", "--passes", "").stderr
+
+
 def test_every_listed_pass_can_be_asked_for(hlocc):
     names = [line.split()[0] for line in hlocc("dump-passes", "--list").stdout.splitlines()[1:]]
     assert {"inline", "simplify", "cse", "dce", "fusion"} <= set(names)
