@@ -10,7 +10,7 @@ import pytest
 
 import hlocc as package
 from hlocc.cli import main
-from hlocc.passes.pipeline import PASSES
+from hlocc.passes.pipeline import OPTIMISING
 from hlocc.target import TARGETS
 from tests.support import ROOT
 
@@ -76,7 +76,7 @@ def test_the_settings():
         return next(set(option.type.choices) for option in command(name).params if flag in option.opts)
 
     assert listed("`--arch`") == set(TARGETS)
-    assert listed("`--passes`") == set(PASSES)
+    assert listed("`--passes`") == {"inline", *(pass_.name for pass_ in OPTIMISING)}
     assert listed("`--emit`") == choices("compile", "--emit")
     assert listed("`--device`") == choices("run", "--device") == choices("check", "--device") | {"reference"}
     source = "".join(path.read_text() for path in (ROOT / "hlocc").rglob("*.py"))

@@ -1,4 +1,4 @@
-"""The passes before fusion, together, on the shared cases."""
+"""The passes, together and alone, on the shared cases."""
 
 import json
 from collections import Counter
@@ -44,6 +44,18 @@ def test_pitfalls_are_unchanged_exactly():
 @pytest.mark.parametrize(("name", "tolerance"), [("dropout", 0), ("llama_decode", 1e-2), ("lstm", 1e-5)])
 def test_workloads_keep_their_meaning(name, tolerance):
     check_against_reference(f"workloads/small/{name}", tolerance)
+
+
+@pytest.mark.parametrize("name", ["sort", "top_k", "cumsum", "embedding", "fft_filter", "attention"])
+def test_each_optimising_pass_runs_alone(name):
+    module = parse_module((SHARED / f"workloads/small/{name}.hlo").read_text())
+    with np.load(SHARED / f"workloads/small/{name}.in.npz") as stored:
+        inputs = [stored[f"arr_{n}"] for n in range(len(stored))]
+    wanted = evaluate(module, inputs)
+    for pass_ in dict.fromkeys(OPTIMISING):
+        if (after := run_passes(module, [pass_], Options(), verify_each=True)) is not module:
+            for got, want in zip(evaluate(after, inputs), wanted, strict=True):
+                assert_matches(got, want, 1e-2 if name == "attention" else 1e-5)
 
 
 def full_workload(name):

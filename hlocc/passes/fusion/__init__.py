@@ -19,14 +19,18 @@ def fuse(module: Module, options: Options) -> Module:
         groups = Groups(computation, join_chains=True)
         merge_by_priority(groups, judge)
         pack_independent(groups, judge)
-        return outline(groups, judge)
+        return outline(groups, judge, required=False)
 
     return map_computations(module, fused, runs_launches)
 
 
 def wrap(module: Module, options: Options) -> Module:
     judge = Judge(options)
-    return map_computations(module, lambda c: reshapes_to_bitcasts(outline(Groups(c), judge)), runs_launches)
+
+    def wrapped(computation: Computation) -> Computation:
+        return reshapes_to_bitcasts(outline(Groups(computation), judge, required=True))
+
+    return map_computations(module, wrapped, runs_launches)
 
 
 FUSION = Pass("fusion", fuse, "Merge instructions into kernels, best saving first")

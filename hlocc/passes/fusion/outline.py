@@ -1,6 +1,6 @@
 """Turning groups into fusion instructions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from hlocc.diagnostics import CompileError
 from hlocc.ir import build
@@ -14,7 +14,8 @@ from hlocc.tiling.cost import instructions_of
 from hlocc.tiling.region import Region
 
 
-def outline(groups: Groups, judge: Judge) -> Computation:
+def outline(groups: Groups, judge: Judge, *, required: bool) -> Computation:
+    """Unless kernels are required, a group that none can compute stays as loose instructions."""
     computation = groups.computation
     if not any(group.members for group in groups.alive):
         return computation
@@ -35,11 +36,22 @@ def outline(groups: Groups, judge: Judge) -> Computation:
         if not group.members:
             new.update({node: node.with_inputs(tuple(map(value, node.operands))) for node in group.owned})
         elif (region := groups.region(group)).outputs:
-            fusion = _fusion(region, value, judge)
-            results = build.elements(fusion)
-            new.update({node: build.inherit(result, node) for node, result in zip(region.outputs, results)})
+            if required or not isinstance(judge.verdict(region), str):
+                results = build.elements(_fusion(region, value, judge))
+                new.update({node: build.inherit(result, node) for node, result in zip(region.outputs, results)})
+            else:
+                copies = _copied(region, {node: value(node) for node in region.inputs})
+                new.update({node: copies[node] for node in region.outputs})
     parameters, effects = [new[node] for node in computation.parameters], [new[node] for node in computation.effects]
     return Computation.of(computation.name, parameters, value(computation.root), effects)
+
+
+def _copied(region: Region, inputs: Mapping[Instruction, Instruction]) -> dict[Instruction, Instruction]:
+    """The region's nodes on other inputs, and those inputs."""
+    new = dict(inputs)
+    for node in region.nodes:
+        new[node] = node.with_inputs(tuple([new[operand] for operand in node.operands]))
+    return new
 
 
 def _fusion(region: Region, value: Callable[[Instruction], Instruction], judge: Judge) -> Instruction:
@@ -50,10 +62,8 @@ def _fusion(region: Region, value: Callable[[Instruction], Instruction], judge: 
         raise CompileError(hero.span, f"'{hero.name}' cannot be compiled: {verdict}")
     # In an order that the rest of the graph has no say in, so that more fusions come to the same kernel.
     inputs = list(dict.fromkeys(region.cone(region.outputs).inputs + region.inputs))
-    inner = {node: build.parameter(i, node.shape, f"{node.name}.in") for i, node in enumerate(inputs)}
-    parameters = list(inner.values())
-    for node in region.nodes:
-        inner[node] = node.with_inputs(tuple([inner[operand] for operand in node.operands]))
+    parameters = [build.parameter(i, node.shape, f"{node.name}.in") for i, node in enumerate(inputs)]
+    inner = _copied(region, dict(zip(inputs, parameters)))
     root = build.one_or_tuple([inner[node] for node in region.outputs])
     name = f"{hero.name}.fusion"
     body = Computation(f"{hero.name}.fused", tuple(parameters), root, tuple(dict.fromkeys([*inner.values(), root])))
