@@ -1,8 +1,9 @@
 """When a kernel can write an output over one of its inputs."""
 
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from hlocc.index.expr import Level
+from hlocc.index.folds import FOLDS
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction, post_order
 from hlocc.tiling.products import Pipeline
@@ -34,7 +35,25 @@ def is_safe_to_overwrite(region: Region, schedule: Schedule, output: int, source
     last = takewhile(lambda step: isinstance(step, Write), reversed(steps))
     threads = {digit for guard in write.value.guards for digit in guard.digits if digit.level is Level.THREAD}
     replicated = part.kind != "loop" and not threads <= write.offset.digits  # Several threads read what one writes.
-    return write in last and not replicated
+    return not replicated and (write in last or _is_done_with(part, write, {read for _, read in readers}))
+
+
+def _is_done_with(part: Part, write: Write, reads: set[Access]) -> bool:
+    """Whether the write is in a sweep that folds, and by then has these reads in registers for the last time."""
+    match list(dropwhile(lambda step: write not in step.inner, part.steps)):
+        case [Sweep(steps=batch, folds=folds), *later] if all(isinstance(step, Write) for step in (*batch, *later)):
+            made, late = (written(step for step in steps if isinstance(step, Write)) for steps in (batch, later))
+        case _:
+            return False
+    held = set(post_order(made, lambda access: () if access.node.op.kind in FOLDS else part.reads[access]))
+    known = {fold for step in part.steps if isinstance(step, Sweep) for fold in step.folds}
+
+    def needs(access: Access) -> list[Access]:
+        return [] if access in known else part.reads[access]
+
+    folded = post_order([need for fold in folds for need in part.reads[fold]], needs)
+    in_place = all(read.offset is write.offset for read in reads)
+    return in_place and reads.intersection(folded) <= held and reads.isdisjoint(post_order(late, needs))
 
 
 def _is_read_earlier_by_the_block(part: Part, read: Access, write: Write) -> bool:

@@ -150,6 +150,37 @@ def test_a_row_is_overwritten_once_its_label_has_been_gathered(columns):
     assert set(launch.reads) & set(launch.writes)
 
 
+@pytest.mark.parametrize("columns", [600, 20000])
+@pytest.mark.parametrize(
+    ("update", "folded", "last", "in_place"),
+    [
+        ("add(x, g)", "multiply(new, x)", "sum", True),
+        ("abs(g)", "multiply(new, x)", "sum", False),  # The fold would load `x` after the store.
+        ("add(x, g)", "multiply(new, new)", "again", False),  # So would the second fold.
+    ],
+)
+def test_an_update_that_is_also_folded_takes_its_inputs_place(columns, update, folded, last, in_place):
+    t = f"f32[12,{columns}]"
+    outcome = check(
+        f"""p = {t} parameter(0)
+        g = {t} parameter(1)
+        negated = {t} negate(p)
+        x = {t} opt-barrier(negated)
+        new = {t} {update}
+        folded = {t} {folded}
+        zero = f32[] constant(0)
+        sum = f32[12] reduce(folded, zero), dimensions={{1}}, to_apply=add_f32
+        sums = {t} broadcast(sum), dimensions={{0}}
+        shifted = {t} subtract(x, sums)
+        again = f32[12] reduce(shifted, zero), dimensions={{1}}, to_apply=maximum_f32
+        ROOT both = ({t}, f32[12]) tuple(new, {last})""",
+        multiprocessors=1,
+    )
+    assert outcome.kinds == ["loop", "row reduction"]
+    launch = outcome.compilation.plan.thunks[-1]
+    assert bool(set(launch.reads) & set(launch.writes)) == in_place
+
+
 def test_a_column_output_waits_for_a_row_fold_of_the_array_that_it_overwrites():
     outcome = check(
         """x = f32[64,2048] parameter(0)
