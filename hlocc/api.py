@@ -188,8 +188,10 @@ class Program:
 
     @_as_errors
     def __str__(self) -> str:
-        text = format_program(self._executable)
-        for message in self._origin.warnings if isinstance(self._origin, Compilation) else ():
+        if isinstance(self._origin, Executable):
+            return format_program(self._origin)
+        text = self._origin.emit("program")
+        for message in self._origin.warnings:
             warnings.warn(message, stacklevel=3)
         return text
 
