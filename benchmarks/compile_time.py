@@ -8,6 +8,7 @@ Times are CPU seconds, with those of child processes. The exit status is 1 if an
 import argparse
 import compileall
 import gzip
+import math
 import multiprocessing
 import os
 import resource
@@ -81,18 +82,28 @@ def assembling(scratch: Path) -> Cost:
     return cost_of(ptxas, "-arch=sm_90a", scratch / "out.ptx", "-o", scratch / "out.cubin")
 
 
+def xla_seconds(arguments: argparse.Namespace, source: Path) -> float:
+    if not arguments.xla_python:
+        return math.nan
+    command = [os.path.abspath(arguments.xla_python), "-B", "-c", XLA_TIMING, str(source.resolve())]
+    return float(subprocess.check_output(command, cwd=arguments.shared / "workloads"))
+
+
 def workloads(arguments: argparse.Namespace, scratch: Path) -> Iterator[Figure]:
-    folder, ratios = arguments.shared / "workloads", []
+    ratios = []
     for name in WORKLOADS:
-        source = folder / "full" / f"{name}.hlo"
-        to_ptx = typical(compiling_cold, source, scratch).seconds
-        cold = to_ptx + typical(assembling, scratch).seconds
+        source = arguments.shared / "workloads" / "full" / f"{name}.hlo"
+        # In turns, so that a machine whose speed drifts favours neither.
+        rounds = [
+            (compiling_cold(source, scratch).seconds, assembling(scratch).seconds, xla_seconds(arguments, source))
+            for _ in range(RUNS)
+        ]
+        to_ptx, ptxas, xla = map(median, zip(*rounds))
+        cold = to_ptx + ptxas
         yield Figure(f"{name}, cold, to PTX", to_ptx, "s")
         yield Figure(f"{name}, cold, through ptxas", cold, "s")
         yield Figure(f"{name}, warm", typical(compiling, source, scratch).seconds, "s", 1.5)
         if arguments.xla_python:
-            command = [os.path.abspath(arguments.xla_python), "-B", "-c", XLA_TIMING, f"full/{name}.hlo"]
-            xla = median(float(subprocess.check_output(command, cwd=folder)) for _ in range(RUNS))
             ratios.append(cold / xla)
             yield Figure(f"{name}, XLA", xla, "s")
             yield Figure(f"{name}, cold against XLA", ratios[-1], "x", 1)
