@@ -1,11 +1,13 @@
 """When a kernel can write an output over one of its inputs."""
 
+from collections.abc import Iterable
 from itertools import dropwhile, takewhile
 
 from hlocc.index.expr import Level
 from hlocc.index.folds import FOLDS
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction, post_order
+from hlocc.memo import memo
 from hlocc.tiling.products import Pipeline
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Barrier, Part, Schedule, Step, Sweep, Write, flattened
@@ -35,32 +37,39 @@ def is_safe_to_overwrite(region: Region, schedule: Schedule, output: int, source
     last = takewhile(lambda step: isinstance(step, Write), reversed(steps))
     threads = {digit for guard in write.value.guards for digit in guard.digits if digit.level is Level.THREAD}
     replicated = part.kind != "loop" and not threads <= write.offset.digits  # Several threads read what one writes.
-    return not replicated and (write in last or _is_done_with(part, write, {read for _, read in readers}))
+    if replicated or write in last:
+        return not replicated
+    later = _loaded_after(part).get(write)
+    return later is not None and all(read.offset is write.offset and read not in later for _, read in readers)
 
 
-def _is_done_with(part: Part, write: Write, reads: set[Access]) -> bool:
-    """Whether the write is in a sweep that folds, and by then has these reads in registers for the last time."""
-    match list(dropwhile(lambda step: write not in step.inner, part.steps)):
-        case [Sweep(steps=batch, folds=folds), *later] if all(isinstance(step, Write) for step in (*batch, *later)):
-            made, late = (written(step for step in steps if isinstance(step, Write)) for steps in (batch, later))
+@memo
+def _loaded_after(part: Part) -> dict[Write, set[Access]]:
+    """For each write in the part's last sweep, what may be loaded once it has been stored."""
+    match list(dropwhile(lambda step: isinstance(step, Write), reversed(part.steps))):
+        case [Sweep(steps=steps, folds=folds), *_] if len(batch := _writes(steps)) == len(steps):
+            known = {fold for step in part.steps if isinstance(step, Sweep) for fold in step.folds}
         case _:
-            return False
-    held = set(post_order(made, lambda access: () if access.node.op.kind in FOLDS else part.reads[access]))
-    known = {fold for step in part.steps if isinstance(step, Sweep) for fold in step.folds}
+            return {}
 
     def needs(access: Access) -> list[Access]:
         return [] if access in known else part.reads[access]
 
+    # What the writes need is still in registers when the folds want it, unless a loop of its own loaded it.
+    held = post_order(written(batch), lambda access: () if access.node.op.kind in FOLDS else part.reads[access])
     folded = post_order([need for fold in folds for need in part.reads[fold]], needs)
-    in_place = all(read.offset is write.offset for read in reads)
-    return in_place and reads.intersection(folded) <= held and reads.isdisjoint(post_order(late, needs))
+    return dict.fromkeys(batch, {*folded} - {*held} | {*post_order(written(_writes(part.steps)), needs)})
+
+
+def _writes(steps: Iterable[Step]) -> list[Write]:
+    return [step for step in steps if isinstance(step, Write)]
 
 
 def _is_read_earlier_by_the_block(part: Part, read: Access, write: Write) -> bool:
     """Whether the element is in a row that this block alone writes, and the last sweep does not need it."""
     match part.steps:
         case [*_, Barrier(), Sweep(steps=steps)] if write in steps and read.at:
-            late = written(step for step in steps if isinstance(step, Write))
+            late = written(_writes(steps))
         case _:
             return False
     if read in post_order(late, part.reads.__getitem__):

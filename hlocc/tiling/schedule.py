@@ -78,7 +78,7 @@ class Barrier(Step):
     """Wait for all threads of the block."""
 
 
-@frozen
+@frozen(eq=False)
 class Part:
     """Blocks that compute some of a kernel's outputs. A kernel's parts run side by side."""
 
