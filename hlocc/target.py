@@ -11,7 +11,7 @@ MAX_BLOCK_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
 KIB = 1024
 REGISTERS = 64 * KIB  # Of a multiprocessor.
-MAX_THREAD_REGISTERS = 256
+MAX_THREAD_REGISTERS = 256  # As allocated; 255 can be used.
 
 Dim3 = tuple[int, int, int]
 

@@ -1,6 +1,7 @@
 """`hlocc dump-passes`"""
 
 import difflib
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -56,7 +57,10 @@ def dump_passes(file: str | None, diff: bool, folder: Path | None, list_only: bo
 
 def _dumps_in(folder: Path | None) -> list[Path]:
     """The files that a dump might replace."""
-    return sorted(path for path in folder.glob("[0-9][0-9]*-*") if path.suffix in (".hlo", ".diff")) if folder else []
+    from hlocc.passes.pipeline import PASSES
+
+    names = re.compile(rf"\d\d+-(input|{'|'.join(PASSES)})\.(hlo|diff)")
+    return sorted(path for path in folder.glob("*") if names.fullmatch(path.name)) if folder else []
 
 
 class _Dump:

@@ -18,7 +18,7 @@ _STRING_OR_COMMENT = re.compile(
     r'^[ \t]*+"$[^"]*+"?|"(?:[^"\\\n]|\\.)*+"?|(?<!\S)//.*|(?<!\S)/\*[\s\S]*?(?:\*/|\Z)', re.M
 )
 # What is never closed is left alone to the end, or else each opening in it would be scanned for again.
-_UP_TO_COMMENT = re.compile(rf'((?:[^"/]++|{STRING}|/(?![/*]))*+)(?:(//.*|/\*[\s\S]*?\*/)|[\s\S]*)')
+_COMMENT_OR_KEPT = re.compile(rf'//.*|/\*[\s\S]*?\*/|({STRING}|(?:"|/\*)[\s\S]*)')
 _FENCED = re.compile(r"^ {0,3}(?:```|~~~).*\n((?:.*\n)*?)(?: {0,3}(?:```|~~~)|.*\Z)", re.M)
 _INSTRUCTION = re.compile(r"\bparameter\(\d|\bROOT\b")
 _ENTRY = re.compile(r"^([ \t]*+)ENTRY\b", re.M)
@@ -62,7 +62,7 @@ def isolate_module(source: Source) -> str:
 
 def without_comments(text: str) -> str:
     """The text with blanks for its comments. Offsets hold."""
-    return _UP_TO_COMMENT.sub(lambda match: match[1].ljust(len(match[0])) if match[2] else match[0], text)
+    return _COMMENT_OR_KEPT.sub(lambda match: match[1] or _blank(match), text)
 
 
 def _headers(text: str) -> list[int]:

@@ -114,7 +114,9 @@ def test_a_dump_over_an_earlier_one(hlocc):
     last = max(before)
     assert "both an input and an output" in hlocc("dump-passes", last, "--to", "dumps", status=2).stderr
     assert {file: file.read_text() for file in Path("dumps").iterdir()} == before
-    assert hlocc("dump-passes", SOFTMAX, "--to", "dumps").stderr == ""
+    mine = Path("dumps/01-mine.hlo")
+    mine.write_text(Path(SOFTMAX).read_text())
+    assert hlocc("dump-passes", mine, "--to", "dumps").stderr == ""
     assert last.name in hlocc("dump-passes", SOFTMAX, "--to", "dumps", "--passes", "").stderr
 
 
