@@ -26,21 +26,21 @@ _HEADER = re.compile(
     r"\.version\s+\d+\.\d+\s+\.target\s+(?P<target>sm_\d{2,3}[af]?)(?:\s*,\s*\w+)*\s+\.address_size\s+64\b"
 )
 _IGNORED = re.compile(r"\.(?:file|loc)\s[^\n]*+|\.pragma\s[^;]*+;|\.section\s[^{]*+\{[^}]*+\}")
-_LINKAGE = r"(?P<linkage>(?:\.(?:visible|extern|weak|common)\s+)*+)"
+_LINKAGE = r"(?P<linkage>(?>\.(?:visible|extern|weak|common)\s+)*+)"
 _FUNCTION = re.compile(
     rf"{_LINKAGE}\.(?P<kind>entry|func)\s*+(?:\((?P<results>[^)]*+)\))?\s*+(?P<name>{NAME})\s*+"
     r"(?:\((?P<parameters>[^)]*+)\))?(?P<attributes>[^{;]*+)(?P<end>[{;])"
 )
 _DECLARATION = re.compile(
     rf"{_LINKAGE}\.(?P<space>reg|param|local|shared|global|const)\b"
-    r"(?P<qualifiers>(?:\s*+\.(?:align\s++\d{1,9}|\w++))++)\s*+(?P<names>[^;=]*+)(?:=(?P<initial>[^;]*+))?"
+    r"(?P<qualifiers>(?>\s*+\.(?:align\s++\d{1,9}|\w++))++)\s*+(?P<names>[^;=]*+)(?:=(?P<initial>[^;]*+))?"
 )
-_DECLARATOR = re.compile(rf"\s*({NAME})\s*(?:<(\d{{1,9}})>|((?:\[\s*\d{{0,12}}\s*\]\s*)*+))\s*")
+_DECLARATOR = re.compile(rf"\s*({NAME})\s*(?:<(\d{{1,9}})>|((?>\[\s*\d{{0,12}}\s*\]\s*)*+))\s*")
 _STATEMENT = re.compile(
     rf"\s*+(?:(?P<label>{NAME})\s*+:(?!:)(?:\s*+\.branchtargets\s(?P<targets>[^;]*+);)?|(?P<brace>[{{}}])|"
     rf"(?P<instruction>(?:@\s*+(?P<guard>!?{NAME})\s++)?(?P<opcode>[a-z][\w.:]*+)(?P<operands>[^;]*+);))"
 )
-_OPERAND = re.compile(r"\s*+((?:\{[^}]*+\}|\[[^\]]*+\]|\([^)]*+\)|[^,{\[(])++)(?:,|\Z)")
+_OPERAND = re.compile(r"\s*+((?>\{[^}]*+\}|\[[^\]]*+\]|\([^)]*+\)|[^,{\[(])++)(?:,|\Z)")
 _REFERENCE = re.compile(rf"(!?)({NAME}(?:\.[xyzw])?)")
 _INTEGER = re.compile(r"(-?)(0[xX][\da-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9]\d{0,19})U?")
 _HEX_FLOAT = re.compile(r"0[fF]([\da-fA-F]{8})|0[dD]([\da-fA-F]{16})")

@@ -16,10 +16,10 @@ USUAL_NESTING = 4  # The grammar takes longer to load with each level of bracket
 
 _TARGET = re.compile(r"(ROOT(?:\s++|(?=%)))?%?([\w.-]++)\s*=")
 _OPCODE = re.compile(r"[\w-]+")
-_ARRAY_SHAPE = r"\w++\s*+\[[^\]]*+\](?:\s*+\{(?:[^{}]++|\{[^{}]*+\})*+\})?"
+_ARRAY_SHAPE = r"\w++\s*+\[[^\]]*+\](?:\s*+\{(?>[^{}]++|\{[^{}]*+\})*+\})?"
 _PLAIN_START = re.compile(rf"{_TARGET.pattern}\s*+({_ARRAY_SHAPE}) ([\w-]++)\(")
 _PLAIN_OPERAND = re.compile(rf"\s*+(?:({_ARRAY_SHAPE})\s++)?%?([\w.-]++),?")
-_PLAIN_ATTRIBUTE = re.compile(r', (\w++)=([^{,\s]++|\{(?:[^}"]++|"[^"]*+")*+\})')
+_PLAIN_ATTRIBUTE = re.compile(r', (\w++)=([^{,\s]++|\{(?>[^}"]++|"[^"]*+")*+\})')
 _KEY = re.compile(r",\s*+([\w.-]++)\s*+=\s*+")
 
 
@@ -45,9 +45,9 @@ def _parser(nesting: int) -> Lark:
 
 
 def _balanced(terminal: str, opening: str, closing: str, content: str, nesting: int) -> str:
-    pattern = f"{opening}(?:{content})*+{closing}"
+    pattern = f"{opening}(?>{content})*+{closing}"
     for _ in range(nesting):
-        pattern = f"{opening}(?:{content}|{pattern})*+{closing}"
+        pattern = f"{opening}(?>{content}|{pattern})*+{closing}"
     escaped = pattern.replace("/", r"\/")
     return f"{terminal}: /{escaped}/\n"
 

@@ -15,7 +15,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _HEADER = re.compile(r"HloModule[ \t]+%?[A-Za-z_][\w.-]*+(?=[ \t]*+(?:[,:]|//|/\*|$|ENTRY\b|[\w.%-]++ *+[{(]))", re.M)
 # A string takes one line, unless its quote has a line to itself. A `//` inside a logger's prefix starts no comment.
 _STRING_OR_COMMENT = re.compile(
-    r'^[ \t]*+"$[^"]*+"?|"(?:[^"\\\n]|\\.)*+"?|(?<!\S)//.*|(?<!\S)/\*[\s\S]*?(?:\*/|\Z)', re.M
+    r'^[ \t]*+"$[^"]*+"?|"(?>[^"\\\n]|\\.)*+"?|(?<!\S)//.*|(?<!\S)/\*[\s\S]*?(?:\*/|\Z)', re.M
 )
 # What is never closed is left alone to the end, or else each opening in it would be scanned for again.
 _COMMENT_OR_KEPT = re.compile(rf'//.*|/\*[\s\S]*?\*/|({STRING}|(?:"|/\*)[\s\S]*)')

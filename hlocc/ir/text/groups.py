@@ -16,8 +16,8 @@ _MESH = re.compile(r"mesh\[([^\]]*)\](?:,device_ids=\((.*)\))?\{(.*)\}")
 _SINGLE = re.compile(r"(?:maximal_mesh|single_device)\[device_id=(\d{1,9})\]\{\}")
 _AXIS_SIZE = re.compile(r"'?([^',=]+)'?=(\d{1,9})")
 _AXIS = re.compile(r"'?([^',:]+)'?(?::\((\d{1,9})\)(\d{1,9}))?")
-_ROW = rf"\{{(?:{INTEGER}(?:,{INTEGER})*+)?\}}"
-_ROWS = re.compile(rf"\{{(?:{_ROW}(?:,{_ROW})*+)?\}}")
+_ROW = rf"\{{(?:{INTEGER}(?>,{INTEGER})*+)?\}}"
+_ROWS = re.compile(rf"\{{(?:{_ROW}(?>,{_ROW})*+)?\}}")
 
 
 def read_groups(text: str) -> tuple[Ints, ...]:

@@ -16,8 +16,8 @@ ELIDED = "{...}"
 _MAX_PADDED_SIZE = 1 << 20  # A few characters must not ask for gigabytes.
 
 _ARRAY_SHAPE = r"\b[a-z]\w*+\[[\d,\s]*+\](?:\{[\d,]*+\}(?=\s*+\{))?"
-_REPEATED_SHAPE = re.compile(rf"\((?:[\s(),]*+{_ARRAY_SHAPE}(?:\{{[\d,]*+\}})?)++[\s),]*\)(?=\s*+\()|{_ARRAY_SHAPE}")
-_SCALAR = re.compile(r"\((?:[^()]|\(\w*+\))*+\)|[^\s,(){}]++(?:\(\w*+\))?")
+_REPEATED_SHAPE = re.compile(rf"\((?>[\s(),]*+{_ARRAY_SHAPE}(?:\{{[\d,]*+\}})?)++[\s),]*\)(?=\s*+\()|{_ARRAY_SHAPE}")
+_SCALAR = re.compile(r"\((?>[^()]|\(\w*+\))*+\)|[^\s,(){}]++(?:\(\w*+\))?")
 _BRACE = re.compile(r"[{}]")
 _ROW = re.compile(r"\{([^{}]*+)\}")
 _WORD = re.compile(r"-?nan\(\w+\)|[^\s,(){}]+")

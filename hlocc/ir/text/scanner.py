@@ -4,7 +4,7 @@ import re
 
 from hlocc.diagnostics import InputError
 
-STRING = r'"(?:[^"\\]++|\\[\s\S])*+"'
+STRING = r'"(?>[^"\\]++|\\[\s\S])*+"'
 INTEGER = r"-?[0-9]{1,19}"
 
 

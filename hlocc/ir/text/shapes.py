@@ -10,7 +10,7 @@ from hlocc.ir.limits import MAX_ELEMENTS, MAX_NESTING, MAX_RANK
 from hlocc.ir.shapes import Layout, Shape
 from hlocc.ir.text.scanner import Scanner, TextError, quoted
 
-_ARRAY = re.compile(r"(\w++)\s*+\[([^\[\]]*+)\](?:\s*+\{([\d,\s]*+)(?::((?:[^{}]|\{[^{}]*+\})*+))?\})?")
+_ARRAY = re.compile(r"(\w++)\s*+\[([^\[\]]*+)\](?:\s*+\{([\d,\s]*+)(?::((?>[^{}]|\{[^{}]*+\})*+))?\})?")
 _DIMENSION = re.compile(r"\s*(?:\?|(<=)?\s*([0-9]{1,19}))\s*")
 
 

@@ -148,7 +148,7 @@ _ALIAS = r"(\{[^{}]*\}):\((\d+),(\{[^{}]*\})(?:,(may-alias|must-alias))?\),?"
 
 
 def _read_aliases(text: str) -> tuple[Alias, ...]:
-    inside = _match(rf"\{{((?:{_ALIAS})*+)\}}", "".join(text.split()))[1]
+    inside = _match(rf"\{{((?>{_ALIAS})*+)\}}", "".join(text.split()))[1]
     found = re.findall(_ALIAS, inside)
     return tuple(
         Alias(_integers(out), _integer(operand), _integers(index), kind) for out, operand, index, kind in found
