@@ -59,12 +59,19 @@ def run_grid(launch: Launch, cores: int) -> KernelProfile:
 
 
 def _finish_together(runners: list[_Runner]) -> None:
-    failed = threading.Event()
+    failed, started = threading.Event(), threading.Event()
+
+    def help_out(runner: _Runner) -> None:
+        started.wait()  # The pool does not wait for a thread whose start was interrupted, so that one must do nothing.
+        runner.finish(failed)
+
     with ThreadPoolExecutor(len(runners)) as pool:
         try:
-            others = [pool.submit(runner.finish, failed) for runner in runners[1:]]
+            others = [pool.submit(help_out, runner) for runner in runners[1:]]
+            started.set()
             runners[0].finish(failed)
             for other in others:
                 other.result()
         finally:
             failed.set()  # After Ctrl-C too, so that the pool can end.
+            started.set()

@@ -182,7 +182,7 @@ def test_a_fault_on_any_thread_stops_the_others():
 def test_ctrl_c_stops_a_kernel_that_never_ends():
     simulator = Simulator(cores=2)
     flag = place(simulator, np.zeros(1, "u4"))
-    threads_before = threading.active_count()
+    threads_before = set(threading.enumerate())
 
     def interrupt_once_running():
         while simulator.download(flag.address, 4).view("u4")[0] < 1_000_000:
@@ -196,8 +196,11 @@ def test_ctrl_c_stops_a_kernel_that_never_ends():
     )
     with pytest.raises(KeyboardInterrupt):
         launch(text, KernelCall("k", (4, 1, 1), (32, 1, 1), (flag,)), simulator)
-    watcher.join()
-    assert threading.active_count() == threads_before
+    count = simulator.download(flag.address, 4).view("u4")[0]
+    for thread in set(threading.enumerate()) - threads_before:
+        thread.join(10)
+        assert not thread.is_alive()
+    assert simulator.download(flag.address, 4).view("u4")[0] == count
 
 
 @pytest.mark.parametrize(
