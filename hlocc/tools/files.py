@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from types import SimpleNamespace
+from typing import BinaryIO, TextIO, cast
 
 from hlocc.diagnostics import InputError
 from hlocc.ir.limits import MAX_TEXT_BYTES
@@ -70,13 +71,13 @@ def make_folder(path: Path) -> None:
 def atomic_output(path: str | Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only if the block ends well."""
     if str(path) == STANDARD_STREAM:
-        yield (stream := _binary(sys.stdout, "output"))
-        stream.flush()
+        with _forward_only(_binary(sys.stdout, "output")) as stream:
+            yield stream
         return
     try:
         if Path(path).exists() and not Path(path).is_file():  # A device or a pipe must not be replaced.
-            with open(path, "wb") as file:
-                yield file
+            with open(path, "wb") as device, _forward_only(device) as stream:
+                yield stream
         else:
             with _replacing(Path(os.path.realpath(path))) as file:
                 yield file
@@ -95,6 +96,13 @@ def _binary(stream: TextIO | None, role: str) -> BinaryIO:
     if stream is None:
         raise InputError(f"standard {role} is closed")
     return stream.buffer
+
+
+@contextmanager
+def _forward_only(stream: BinaryIO) -> Iterator[BinaryIO]:
+    """A zip archive goes back to mend its headers if it can. /dev/null, or a file opened to append, only seems to."""
+    yield cast(BinaryIO, SimpleNamespace(read=stream.read, write=stream.write, flush=stream.flush))
+    stream.flush()
 
 
 @contextmanager

@@ -158,3 +158,10 @@ def test_writing_keeps_links_and_permissions(tmp_path):
     write_text(tmp_path / "link", "new")
     assert (tmp_path / "file").read_text() == "new"
     assert stat.S_IMODE((tmp_path / "file").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("output", ["- >> out.npz", "/dev/stdout | cat > out.npz"])
+def test_arrays_are_whole_in_a_stream_that_cannot_go_back(tmp_path, output):
+    done = shell(f"hlocc run {AXPY} -o {output} && hlocc run {AXPY} --expect out.npz -o - > /dev/null", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "the results match" in done.stderr
