@@ -19,7 +19,7 @@ def import_jax(purpose: str, name: str = "jax") -> Any:
         return import_module(name)
     except ImportError as error:
         raise InputError(
-            f"{purpose} needs JAX 0.10 or later ({error}): pip install --upgrade jax, or install hlocc's extra 'jax'"
+            f"{purpose} needs JAX 0.10.2 or later ({error}): pip install --upgrade jax, or install hlocc's extra 'jax'"
         ) from None
 
 
