@@ -47,8 +47,12 @@ def options_for(seed):
 
 
 def allowed_results(case):
-    entry = case.module.entry
-    return bounds.leaves(bounds.run(entry, [bounds.Bounds.exactly(x) for x in case.arrays])[entry.root])
+    entry, arrays = case.module.entry, iter(case.arrays)
+
+    def given(shape):
+        return tuple(map(given, shape.elements)) if shape.is_tuple else bounds.Bounds.exactly(next(arrays))
+
+    return bounds.leaves(bounds.run(entry, [given(parameter.shape) for parameter in entry.parameters])[entry.root])
 
 
 def check(case, options):
@@ -121,6 +125,7 @@ def main():
         elements += tightness(case)
         if finding := check(case, options):
             if finding.kind not in findings or finding.kind.endswith("wrong result"):
+                print(f"shrinking seed {seed}", flush=True)  # So that it is known even if that is cut short.
                 print(report(seed, case, options, finding), flush=True)
             findings.setdefault(finding.kind, []).append(seed)
     shares = ", ".join(f"{count / elements.total():.1%} {name}" for name, count in sorted(elements.items()))

@@ -12,6 +12,7 @@ from hlocc.passes.manager import Pass
 from tests.fuzz.generator import Case, generate
 from tests.fuzz.modules import allowed_results, check, options_for, report, tightness
 from tests.reference.support import module_of, normal, reducer
+from tests.support import graph_of
 
 SEEDS = range(30)
 
@@ -70,6 +71,12 @@ def test_a_comparison_that_could_go_either_way_is_free():
         "e = f32[2] exponential(p0)\n r = pred[2] compare(e, p1), direction=LT", *np.float32([[1, 1], [np.e, 3]])
     )
     assert result.free.tolist() == [True, False]
+
+
+def test_a_shrunk_case_may_have_a_tuple_as_input():
+    module = graph_of("t = (s32[2], (s32[])) parameter(0)\n r = (s32[]) get-tuple-element(t), index=1")
+    (result,) = allowed_results(Case(module, [np.int32([1, 2]), np.int32(3)]))
+    assert result.known and result.low == 3
 
 
 def test_a_wrong_pass_is_found_and_shrunk(monkeypatch):
