@@ -15,6 +15,7 @@ from hlocc.target import KIB, WARP_SIZE, WARPGROUP_SIZE, Target
 from hlocc.tiling.boxes import ring_bytes
 from hlocc.tiling.cost import L2_SPEEDUP
 from hlocc.tiling.operands import FRAGMENT_BYTES, PANEL_BYTES, Feed, suits_wgmma
+from hlocc.tiling.schedule import Refusal
 
 FRAGMENT = 16  # A warp's tile is made of squares of this side.
 ROW_PADDING = 8  # It keeps the rows of the result that a warp stores in different banks.
@@ -115,6 +116,8 @@ class Problem:
 def choose_tiles(problem: Problem, options: Options) -> Tiles:
     """The candidate that the options name for this problem, or else the first."""
     candidates = ranked_tiles(problem, options.target)
+    if not candidates:
+        raise Refusal("the product's operands are computed from more data than a tile's threads have registers for")
     if not options.tiles or (wanted := dict(options.tiles).get(str(problem))) is None:
         return candidates[0]
     for tiles in candidates:

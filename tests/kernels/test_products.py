@@ -159,3 +159,13 @@ def test_a_fold_in_an_operand_is_refused_if_several_tiles_would_repeat_it(column
     region = Region.of_nodes(tuple(x for x in module.entry.instructions if x.name not in ("x", "w")))
     with pytest.raises(Refusal, match="'pooled' would be computed again") if is_refused else nullcontext():
         assert [part.kind for part in plan(region, Options()).parts] == ["matmul"]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_a_prologue_too_heavy_for_any_tile_gets_a_kernel_of_its_own(arch):
+    wide = [f"p{i} = s64[32,24] parameter({i})" for i in range(4)]
+    sums = [f"s{i} = s64[32,24] add({f's{i - 1}' if i > 1 else 'p0'}, p{i})" for i in range(1, 4)]
+    last = """a = s8[32,24] convert(s3)
+        b = s8[32,16] parameter(4)
+        ROOT c = s32[24,16] dot(a, b), lhs_contracting_dims={0}, rhs_contracting_dims={0}"""
+    assert check("\n".join([*wide, *sums, last]), arch=arch).kinds == ["loop", "matmul"]
