@@ -1,6 +1,5 @@
 """Fusions to kernels. Fusions of the same structure share one."""
 
-import math
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from hlocc.codegen.llvm import KernelSource, llvm_text, to_ptx
 from hlocc.codegen.parts import emit_parts
 from hlocc.diagnostics import CompileError
 from hlocc.frozen import frozen
+from hlocc.index.digits import ceil_div
 from hlocc.ir.graph import Instruction
 from hlocc.options import Options
 from hlocc.program.thunks import TensorView
@@ -78,7 +78,7 @@ def generate(fusions: Sequence[Instruction], options: Options) -> Kernels:
 
 def _has_registers_to_spare(schedule: Schedule, target: Target) -> bool:
     """Whether using fewer would bring no more blocks to a multiprocessor. ptxas, which cannot tell, spills for that."""
-    by_grid = math.ceil(schedule.blocks / target.multiprocessors)
+    by_grid = ceil_div(schedule.blocks, target.multiprocessors)
     blocks = min(by_grid, target.shared_bytes // max(schedule.shared_bytes, 1))
     return blocks == 1 or blocks * schedule.threads * MAX_THREAD_REGISTERS <= REGISTERS
 

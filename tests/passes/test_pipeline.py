@@ -25,10 +25,13 @@ def optimised(module):
     return run_passes(module, BEFORE_FUSION, Options(), verify_each=True)
 
 
-def check_against_reference(stem, tolerance):
-    module = parse_module((SHARED / f"{stem}.hlo").read_text())
+def module_and_inputs(stem):
     with np.load(SHARED / f"{stem}.in.npz") as stored:
-        inputs = [stored[f"arr_{n}"] for n in range(len(stored))]
+        return parse_module((SHARED / f"{stem}.hlo").read_text()), [stored[f"arr_{n}"] for n in range(len(stored))]
+
+
+def check_against_reference(stem, tolerance):
+    module, inputs = module_and_inputs(stem)
     for got, want in zip(evaluate(optimised(module), inputs), evaluate(module, inputs), strict=True):
         assert_matches(got, want, tolerance)
 
@@ -48,9 +51,7 @@ def test_workloads_keep_their_meaning(name, tolerance):
 
 @pytest.mark.parametrize("name", ["sort", "top_k", "cumsum", "embedding", "fft_filter", "attention"])
 def test_each_optimising_pass_runs_alone(name):
-    module = parse_module((SHARED / f"workloads/small/{name}.hlo").read_text())
-    with np.load(SHARED / f"workloads/small/{name}.in.npz") as stored:
-        inputs = [stored[f"arr_{n}"] for n in range(len(stored))]
+    module, inputs = module_and_inputs(f"workloads/small/{name}")
     wanted = evaluate(module, inputs)
     for pass_ in dict.fromkeys(OPTIMISING):
         if (after := run_passes(module, [pass_], Options(), verify_each=True)) is not module:

@@ -9,7 +9,7 @@ from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.rewrite import rebuild
 from hlocc.passes.fusion.groups import Groups
-from hlocc.passes.fusion.judge import Judge
+from hlocc.passes.fusion.judge import Judge, Verdict
 from hlocc.tiling.cost import instructions_of
 from hlocc.tiling.region import Region
 
@@ -36,9 +36,12 @@ def outline(groups: Groups, judge: Judge, *, required: bool) -> Computation:
         if not group.members:
             new.update({node: node.with_inputs(tuple(map(value, node.operands))) for node in group.owned})
         elif (region := groups.region(group)).outputs:
-            if required or not isinstance(judge.verdict(region), str):
-                results = build.elements(_fusion(region, value, judge))
+            if not isinstance(verdict := judge.verdict(region), str):
+                results = build.elements(_fusion(region, value, verdict))
                 new.update({node: build.inherit(result, node) for node, result in zip(region.outputs, results)})
+            elif required:
+                hero = _hero(region)
+                raise CompileError(hero.span, f"'{hero.name}' cannot be compiled: {verdict}")
             else:
                 copies = _copied(region, {node: value(node) for node in region.inputs})
                 new.update({node: copies[node] for node in region.outputs})
@@ -54,12 +57,13 @@ def _copied(region: Region, inputs: Mapping[Instruction, Instruction]) -> dict[I
     return new
 
 
-def _fusion(region: Region, value: Callable[[Instruction], Instruction], judge: Judge) -> Instruction:
-    # It takes its name and its place in the source from the instruction that does the most.
-    hero = max(reversed(region.nodes), key=lambda node: node.op.kind.value * bool(instructions_of(node)))
-    verdict = judge.verdict(region)
-    if isinstance(verdict, str):
-        raise CompileError(hero.span, f"'{hero.name}' cannot be compiled: {verdict}")
+def _hero(region: Region) -> Instruction:
+    """The instruction that does the most. A fusion takes its name and its place in the source."""
+    return max(reversed(region.nodes), key=lambda node: node.op.kind.value * bool(instructions_of(node)))
+
+
+def _fusion(region: Region, value: Callable[[Instruction], Instruction], verdict: Verdict) -> Instruction:
+    hero = _hero(region)
     # In an order that the rest of the graph has no say in, so that more fusions come to the same kernel.
     inputs = list(dict.fromkeys(region.cone(region.outputs).inputs + region.inputs))
     parameters = [build.parameter(i, node.shape, f"{node.name}.in") for i, node in enumerate(inputs)]
