@@ -12,12 +12,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import hlocc
-from hlocc.machine import available_cores
 from hlocc.program.file import parse_program
 from hlocc.runtime.device import KernelCall
 from hlocc.runtime.executor import Executor
 from hlocc.runtime.host import Host
 from hlocc.sim.simulator import Simulator
+from hlocc.support.machine import available_cores
 from hlocc.tools.inputs import seeded_inputs
 
 REPEATS = 3

@@ -4,7 +4,6 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, NoReturn, ParamSpec, TypeVar
@@ -25,6 +24,7 @@ from hlocc.runtime.collectives.peers import check_rank_count, needs_job
 from hlocc.runtime.device import as_gpu, is_on_gpu
 from hlocc.runtime.executor import Executor, check_runnable
 from hlocc.runtime.host import Handler, Host, Outfeed
+from hlocc.support.frozen import frozen
 from hlocc.target import find_target
 
 P = ParamSpec("P")
@@ -62,7 +62,7 @@ class Module:
         return str(self._graph)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Parameter:
     name: str
     shape: tuple[int, ...]

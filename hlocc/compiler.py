@@ -9,17 +9,17 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from hlocc.collector import collector_paused
 from hlocc.diagnostics import Source
-from hlocc.frozen import frozen
 from hlocc.ir.graph import Module
-from hlocc.memo import forget_answers
 from hlocc.options import Options
 from hlocc.passes.manager import Observer, Pass, Step, run_passes
+from hlocc.program.cache import Outcome, recall, remember
 from hlocc.program.executable import Executable
 from hlocc.program.file import format_program
 from hlocc.program.signature import ArraySpec, parameter_specs
-from hlocc.remembered import Outcome, recall, remember
+from hlocc.support.collector import collector_paused
+from hlocc.support.frozen import frozen
+from hlocc.support.memo import forget_answers
 
 if TYPE_CHECKING:
     from hlocc.codegen.kernels import Kernels

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import field
 from difflib import get_close_matches
 
-from hlocc.frozen import frozen
+from hlocc.support.frozen import frozen
+from hlocc.support.machine import MIB
 
 EXCERPT_WIDTH = 160
+BUFFERS_SHOWN = 5
 
 
 @frozen(eq=False)
@@ -98,3 +100,12 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """A clause that names the closest choice, or nothing if none is close."""
     close = get_close_matches(word, list(choices), n=1)
     return f"; did you mean '{close[0]}'?" if close else ""
+
+
+def too_big(work: str, needed: int, place: str, free: int, buffers: Iterable[tuple[int, str]]) -> InputError:
+    """`buffers` are sizes in bytes, each with a description."""
+    largest = sorted(buffers, key=lambda buffer: -buffer[0])[:BUFFERS_SHOWN]
+    return InputError(
+        f"{work} needs {needed / MIB:,.1f} MiB, and {place} has {free / MIB:,.1f} MiB free. Its largest buffers:"
+        + "".join(f"\n  {size / MIB:,.1f} MiB  {description}" for size, description in largest)
+    )

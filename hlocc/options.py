@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from hlocc.frozen import frozen
+from hlocc.support.frozen import frozen
 from hlocc.target import DEFAULT_ARCH, TARGETS, Target
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from hlocc.diagnostics import InputError, suggestion
-from hlocc.frozen import frozen
+from hlocc.support.frozen import frozen
 
 WARP_SIZE = 32
 WARPGROUP_SIZE = 128

@@ -6,16 +6,17 @@ python scripts/fit_polynomials.py > hlocc/codegen/scalar/constants.py
 import sys
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from mpmath import mp, mpf
+
+from hlocc.support.frozen import frozen
 
 mp.prec = 320
 NODES = 120
 TWO_OVER_PI_BITS = 1280
 
 
-@dataclass(frozen=True)
+@frozen(slots=False)
 class Fit:
     name: str
     formula: str

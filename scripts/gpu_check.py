@@ -12,13 +12,13 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 from hlocc.diagnostics import DeviceError
 from hlocc.runtime.cuda.gpus import Gpu, find_gpu
+from hlocc.support.frozen import frozen
 
 ROOT = Path(__file__).parent.parent
 # Each folder of cases, and the fraction of them that must pass.
@@ -34,7 +34,7 @@ STEP_SECONDS = 120  # To compile a workload, and again to time it.
 TIMING_SHARE = 0.4  # Of the time allowed. What the checks leave over goes to timing too.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Outcome:
     name: str
     passed: bool

@@ -53,7 +53,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def own_programs(tmp_path_factory, monkeypatch):
     """A test may patch the compiler, so it must neither find programs in the user's cache nor leave any there."""
-    monkeypatch.setattr("hlocc.remembered.cache_directory", cache(lambda: tmp_path_factory.mktemp("cache")))
+    monkeypatch.setattr("hlocc.program.cache.cache_directory", cache(lambda: tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture

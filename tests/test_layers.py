@@ -8,12 +8,12 @@ from tests.support import ROOT
 
 PACKAGE = ROOT / "hlocc"
 LAYERS = [
-    *["version", "frozen", "diagnostics", "machine", "target", "options", "cache", "store", "collector", "memo"],
+    *["version", "support", "diagnostics", "target", "options"],
     *["ir", "syntax", "reference", "index", "tiling", "passes", "program", "codegen", "lowering", "runtime", "sim"],
-    *["devices", "remembered", "compiler", "api", "bridge", "__init__", "tools", "cli", "__main__"],
+    *["devices", "compiler", "api", "bridge", "__init__", "tools", "cli", "__main__"],
 ]
 # The simulator is a witness against the compiler, so it sees only PTX text and bytes.
-SIMULATOR_MAY_IMPORT = {"version", "frozen", "diagnostics", "machine", "target", "cache", "runtime", "sim"}
+SIMULATOR_MAY_IMPORT = {"version", "support", "diagnostics", "target", "runtime", "sim"}
 
 
 def parts_imported(text, package):

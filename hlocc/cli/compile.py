@@ -9,9 +9,9 @@ import click
 from hlocc.cli.flags import INPUT, OUTPUT, compile_flags
 from hlocc.cli.terminal import progress, warn
 from hlocc.cli.tuning import AUTOTUNE, autotuned
-from hlocc.collector import collector_paused
 from hlocc.diagnostics import InputError
 from hlocc.options import Options
+from hlocc.support.collector import collector_paused
 from hlocc.tools.files import write_text
 
 if TYPE_CHECKING:

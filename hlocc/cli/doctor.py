@@ -7,11 +7,11 @@ from importlib import metadata
 
 import click
 
-from hlocc.cache import cache_directory
 from hlocc.cli.terminal import table
 from hlocc.devices import default_arch, usable_gpu
 from hlocc.diagnostics import Error
 from hlocc.runtime.cuda.gpus import find_gpu
+from hlocc.support.store import cache_directory
 from hlocc.tools import ptxas
 from hlocc.version import VERSION
 

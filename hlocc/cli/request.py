@@ -10,6 +10,7 @@ from hlocc.program.executable import Executable
 from hlocc.program.signature import ArraySpec
 from hlocc.runtime.executor import check_runnable
 from hlocc.runtime.host import Host
+from hlocc.support.frozen import frozen
 from hlocc.tools.arrays import bind, check_holds, read_in_order, read_inputs
 from hlocc.tools.compare import Tolerance, differences, format_shape, summary, uses_tensor_cores
 from hlocc.tools.files import check_writable
@@ -38,7 +39,7 @@ class Run:
         return f"{text}\n\n{self.profile}" if self.profile else text
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Request:
     """The flags that each rank needs, under their own names."""
 

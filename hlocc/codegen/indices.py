@@ -24,7 +24,7 @@ from hlocc.index.expr import (
 )
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
-from hlocc.memo import memo
+from hlocc.support.memo import memo
 
 T = TypeVar("T")
 Condition = Value | bool  # A bool where it is known at compile time.

@@ -10,11 +10,11 @@ from hlocc.codegen.builder import Builder
 from hlocc.codegen.llvm import KernelSource, llvm_text, to_ptx
 from hlocc.codegen.parts import emit_parts
 from hlocc.diagnostics import CompileError
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div
 from hlocc.ir.graph import Instruction
 from hlocc.options import Options
 from hlocc.program.thunks import TensorView
+from hlocc.support.frozen import frozen
 from hlocc.target import MAX_THREAD_REGISTERS, REGISTERS, Dim3, Target
 from hlocc.tiling.boxes import View
 from hlocc.tiling.plan import Plan, plan_alike

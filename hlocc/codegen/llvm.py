@@ -4,12 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from hlocc.cache import cache_directory
 from hlocc.codegen.nvptx import PTX_VERSION, TRIPLE, fingerprint
 from hlocc.codegen.workers import compile_modules
-from hlocc.frozen import frozen
 from hlocc.options import Options
-from hlocc.store import Store
+from hlocc.support.frozen import frozen
+from hlocc.support.store import Store, cache_directory
 
 ANONYMOUS = "kernel"  # What LLVM knows every kernel as, so that the cache finds it under any name.
 

@@ -7,10 +7,10 @@ from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.indices import Condition, Indices
 from hlocc.codegen.tile import Point, Tile, points, registers
 from hlocc.codegen.words import from_words, operand_list, to_words, word_layout
-from hlocc.frozen import frozen
 from hlocc.index.digits import vector_run
 from hlocc.index.expr import Digit, Expr, Within
 from hlocc.ir.dtypes import DType
+from hlocc.support.frozen import frozen
 from hlocc.tiling.loops import VECTOR_BYTES
 from hlocc.tiling.operands import SWIZZLE_PERIOD
 

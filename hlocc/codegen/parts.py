@@ -7,9 +7,9 @@ from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.kernel import Kernel
 from hlocc.codegen.memory import GlobalBuffer
 from hlocc.codegen.steps import emit_steps
-from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
+from hlocc.support.frozen import frozen
 from hlocc.tiling.boxes import View
 from hlocc.tiling.overwrite import can_share_buffer
 from hlocc.tiling.region import Region

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from hlocc.index.digits import at_level
 from hlocc.index.expr import Digit, Level, Term, digits_of
-from hlocc.memo import memo
+from hlocc.support.memo import memo
 
 T = TypeVar("T")
 Point = Mapping[Digit, int]  # Digits that it leaves out are 0.

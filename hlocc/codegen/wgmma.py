@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from hlocc.codegen.builder import NEWLINE, Builder, Value
 from hlocc.codegen.words import operand_list
-from hlocc.frozen import frozen
 from hlocc.index.expr import ZERO
 from hlocc.ir.dtypes import DType
+from hlocc.support.frozen import frozen
 from hlocc.tiling.operands import FRAGMENT_BYTES, TileLayout
 
 TYPES = {

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, suppress
 
 from hlocc.codegen import nvptx
 from hlocc.diagnostics import InternalError
-from hlocc.machine import available_cores
+from hlocc.support.machine import available_cores
 
 LINES_PER_WORKER = 15_000  # LLVM takes four times as long over this much IR as a worker takes to start.
 

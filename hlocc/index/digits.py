@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from hlocc.index.expr import Digit, Expr, Level, Within, linearize, unguarded
-from hlocc.memo import memo
+from hlocc.support.memo import memo
 
 
 @memo

@@ -12,7 +12,7 @@ from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from hlocc.ir.graph import Instruction
-from hlocc.memo import memo
+from hlocc.support.memo import memo
 
 _INTERNED: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
 

@@ -2,7 +2,6 @@
 
 import math
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, loop_digit, number, register_digit
 from hlocc.index.expr import ZERO, Digit, Expr, Index, Level, Within, delinearize, digits_of, guards_of
 from hlocc.index.moves import Access, undilated
@@ -11,7 +10,8 @@ from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import reducer_op
-from hlocc.memo import memo
+from hlocc.support.frozen import frozen
+from hlocc.support.memo import memo
 
 FOLDS = (Kind.REDUCTION, Kind.CONTRACTION)
 SERIAL_TILE = 64  # The most elements that a thread reads in one step of a fold of its own.

@@ -9,7 +9,7 @@ from hlocc.ir.attrs import Dims, Gather, Padding, Slice
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import scalar_constant
-from hlocc.memo import memo
+from hlocc.support.memo import memo
 
 
 class Access(NamedTuple):

@@ -4,8 +4,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from hlocc.frozen import frozen
 from hlocc.ir.shapes import Shape, ShapeIndex
+from hlocc.support.frozen import frozen
 
 Ints = tuple[int, ...]
 Array = NDArray[Any]

@@ -54,7 +54,7 @@ def inherit(replacement: Instruction, original: Instruction) -> Instruction:
     for node in post_order([replacement], nameless):
         name = original.name if node is replacement or not stem else f"{stem}.{node.op}"
         extras = node.extras + metadata if node.extra("metadata") is None else node.extras
-        node.name, node.span, node.extras = name, node.span or original.span, extras  # type: ignore[misc]
+        node.label_once(name, node.span or original.span, extras)
     return replacement
 
 

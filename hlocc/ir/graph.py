@@ -1,16 +1,17 @@
 """The instruction graph. It is immutable, and nodes are equal only to themselves."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import field, replace
+from dataclasses import field, fields, replace
 from functools import cached_property
 from itertools import count
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from hlocc.diagnostics import Span
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import NO_ATTRS, Alias, Attrs, CustomCall
 from hlocc.ir.ops import Kind, Op, ops_of
 from hlocc.ir.shapes import Shape
+from hlocc.support.frozen import frozen
 
 A = TypeVar("A", bound=Attrs)
 T = TypeVar("T")
@@ -32,19 +33,27 @@ class Instruction:
     after: tuple["Instruction", ...] = field(default=(), kw_only=True)  # Control predecessors.
 
     def replace(self, **changes: Any) -> "Instruction":
-        copy = self.with_inputs(self.operands, self.after)
-        for name, value in changes.items():
-            setattr(copy, name, value)
-        return copy
+        return Instruction(**{**dict(zip(_FIELDS, _values(self))), **changes})
 
     def with_inputs(self, operands: tuple["Instruction", ...], after: tuple["Instruction", ...] = ()) -> "Instruction":
-        """Every pass makes these by the thousand, and the constructor takes twice as long."""
-        copy = object.__new__(Instruction)
-        draft: Any = copy
-        draft.op, draft.operands, draft.attrs = self.op, operands, self.attrs
-        draft.shape, draft.calls, draft.after = self.shape, self.calls, after
-        draft.name, draft.span, draft.extras = self.name, self.span, self.extras
-        return copy
+        """Every pass makes these by the thousand, and `replace` takes twice as long."""
+        return Instruction(
+            self.op,
+            operands,
+            self.attrs,
+            shape=self.shape,
+            calls=self.calls,
+            name=self.name,
+            span=self.span,
+            extras=self.extras,
+            after=after,
+        )
+
+    def label_once(self, name: str, span: Span | None, extras: Extras) -> None:
+        """The only change that any record allows: a new, nameless instruction gets its labels (`build.inherit`)."""
+        assert not self.name
+        for label, value in (("name", name), ("span", span), ("extras", extras)):
+            object.__setattr__(self, label, value)
 
     def attrs_as(self, record: type[A]) -> A:
         assert isinstance(self.attrs, record), f"{self} has no {record.__name__}"
@@ -68,6 +77,10 @@ class Instruction:
 
     def __repr__(self) -> str:
         return f"{self.name} = {self.shape} {self.op}({', '.join(operand.name for operand in self.operands)})"
+
+
+_FIELDS = [each.name for each in fields(Instruction)]
+_values = attrgetter(*_FIELDS)
 
 
 @frozen(eq=False, slots=False)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import TypeVar
 
-from hlocc.frozen import frozen
 from hlocc.ir import attrs
+from hlocc.support.frozen import frozen
 
 F = TypeVar("F")
 

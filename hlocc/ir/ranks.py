@@ -9,10 +9,10 @@ from enum import Enum, auto
 from functools import lru_cache
 
 from hlocc.diagnostics import CompileError
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import Collective, Ints, Transfer
 from hlocc.ir.graph import Instruction, Module
 from hlocc.ir.ops import Kind, Op, ops_of
+from hlocc.support.frozen import frozen
 
 Groups = tuple[Ints, ...]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
-from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType, Family
+from hlocc.support.frozen import frozen
 
 ShapeIndex = tuple[int, ...]  # A path into nested tuples.
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import Ints
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
+from hlocc.support.frozen import frozen
 
 
 @frozen(eq=False)

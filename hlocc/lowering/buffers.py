@@ -8,7 +8,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 
-from hlocc.frozen import frozen
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import constant_array
@@ -17,6 +16,7 @@ from hlocc.lowering.dataflow import Leaf, Value
 from hlocc.lowering.packing import ALIGNMENT, Occupancy, aligned
 from hlocc.lowering.schedule import Schedule, callees_run
 from hlocc.program.thunks import Allocation, BufferSlice
+from hlocc.support.frozen import frozen
 
 MOST_LENDERS = 256  # Each buffer that is lent as scratch lengthens the search for every temporary.
 NOTHING = BufferSlice(0, 0, 0)  # The slice of an empty array.

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import field
 
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import Fft, Fusion, TupleIndex
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.shapes import Shape, ShapeIndex
-from hlocc.memo import memo
+from hlocc.support.frozen import frozen
+from hlocc.support.memo import memo
 
 
 @frozen(eq=False)

@@ -6,7 +6,6 @@ from typing import Any, cast
 
 from hlocc.codegen.kernels import KernelLaunch
 from hlocc.diagnostics import InternalError
-from hlocc.frozen import frozen
 from hlocc.ir import attrs
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Kind, Op
@@ -24,6 +23,7 @@ from hlocc.program import thunks
 from hlocc.program.executable import Executable
 from hlocc.program.signature import array_specs
 from hlocc.program.thunks import BufferSlice, DeviceArray, Thunk
+from hlocc.support.frozen import frozen
 
 
 def emit_executable(

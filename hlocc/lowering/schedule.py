@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 
-from hlocc.frozen import frozen
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Op
 from hlocc.ir.printer import namings
@@ -17,6 +16,7 @@ from hlocc.lowering.dataflow import Convention, Dataflow, Value, leaf_numbers
 from hlocc.lowering.order import order
 from hlocc.lowering.overlap import overlapped
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
 
 
 @frozen(eq=False, slots=False)

@@ -1,10 +1,10 @@
 """A dot as two like halves, so that a rewrite need be written for only one."""
 
-from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import Dot, Ints
 from hlocc.ir.dimensions import others
 from hlocc.ir.graph import Instruction
+from hlocc.support.frozen import frozen
 
 
 @frozen

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 
 from hlocc.diagnostics import InternalError
-from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.graph import Computation, Instruction, Module, post_order
 from hlocc.ir.ops import Kind, Op
@@ -15,6 +14,7 @@ from hlocc.options import Options
 from hlocc.passes.manager import Pass, note_fired
 from hlocc.passes.relink import relink
 from hlocc.passes.safety import is_regular
+from hlocc.support.frozen import frozen
 
 ELEMENTWISE = tuple(op for op in Op if op.kind is Kind.ELEMENTWISE and op is not Op.COPY)
 REWRITES_PER_INSTRUCTION = 10_000  # On average. Only rules that undo each other come near.

@@ -7,7 +7,6 @@ a multiplication by a constant, then perhaps a transpose.
 import math
 from dataclasses import replace
 
-from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import Dims, Dot, Fusion, Ints
 from hlocc.ir.dimensions import inverse
@@ -21,6 +20,7 @@ from hlocc.passes.dots import Side, dot_of, sides
 from hlocc.passes.fusion import fuse
 from hlocc.passes.fusion.groups import is_fusable
 from hlocc.passes.manager import Pass
+from hlocc.support.frozen import frozen
 from hlocc.tiling.tuning import LIBRARY, contractions, recorded_choice
 
 MOST_ELEMENTS = 2**31 - 1  # Of an array, so that every size and stride suits the library.

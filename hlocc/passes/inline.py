@@ -5,7 +5,6 @@ from collections.abc import Generator, Sequence
 import numpy as np
 
 from hlocc.diagnostics import CompileError
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import Dims, Literal, TupleIndex
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Op
@@ -13,6 +12,7 @@ from hlocc.ir.shapes import Shape
 from hlocc.options import Options
 from hlocc.passes.manager import Pass
 from hlocc.passes.relink import relink
+from hlocc.support.frozen import frozen
 
 MAX_INSTRUCTIONS = 2_000_000  # In one computation. Calls that each call the next twice pass any limit in a few lines.
 WRAPPERS = (Op.CALL, Op.FUSION, Op.ASYNC_START)

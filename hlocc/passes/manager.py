@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 
 from hlocc.diagnostics import CompileError, InternalError
-from hlocc.frozen import frozen
 from hlocc.ir.graph import Module
 from hlocc.ir.verifier import verify
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
 
 
 @frozen

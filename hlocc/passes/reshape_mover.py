@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import Dims, Ints
 from hlocc.ir.dimensions import inverse
@@ -16,6 +15,7 @@ from hlocc.passes.manager import Pass, note_fired
 from hlocc.passes.relink import relink
 from hlocc.passes.safety import is_regular
 from hlocc.passes.simplify import reshapes
+from hlocc.support.frozen import frozen
 
 _MERGING = (reshapes.needless_reshape, reshapes.merge_reshapes, reshapes.merge_transposes)
 _ELEMENTWISE = frozenset(ELEMENTWISE)

@@ -1,7 +1,7 @@
 """Everything that running a compiled module takes."""
 
-from hlocc.frozen import frozen
 from hlocc.program.thunks import Allocation, DeviceArray, Thunk
+from hlocc.support.frozen import frozen
 
 
 @frozen

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from hlocc.diagnostics import InputError
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Module
 from hlocc.ir.shapes import Shape
+from hlocc.support.frozen import frozen
 
 LISTED = 8  # How many arrays a message names.
 

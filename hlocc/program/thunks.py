@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from hlocc.frozen import frozen
 from hlocc.program.signature import ArraySpec
+from hlocc.support.frozen import frozen
 from hlocc.target import Dim3
 
 

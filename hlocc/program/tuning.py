@@ -2,20 +2,20 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple
 from pathlib import Path
 
 from hlocc.diagnostics import InputError
-from hlocc.frozen import frozen
-from hlocc.machine import MIB
 from hlocc.program.codec import Malformed, decode
+from hlocc.support.frozen import frozen
+from hlocc.support.machine import MIB
 
 FORMAT_VERSION = 1
 FORMAT_KEY = "hlocc_tuning_format"
 MAX_BYTES = 16 * MIB  # Some 60,000 entries.
 
 
-@dataclass(frozen=True, slots=True, order=True)
+@frozen
 class Entry:
     arch: str
     gpu: str
@@ -59,11 +59,11 @@ def read_record(path: str | Path) -> tuple[Entry, ...]:
 def format_record(entries: Iterable[Entry]) -> str:
     """Of entries for the same fusion and GPU, the last stays."""
     latest = {(entry.arch, entry.gpu, entry.fusion): entry for entry in entries}
-    record = {FORMAT_KEY: FORMAT_VERSION, "entries": list(map(asdict, sorted(latest.values())))}
+    record = {FORMAT_KEY: FORMAT_VERSION, "entries": list(map(asdict, sorted(latest.values(), key=astuple)))}
     return json.dumps(record, indent=1) + "\n"
 
 
 def choices(entries: Iterable[Entry], arch: str, gpu: str | None) -> tuple[tuple[str, str], ...]:
     """By fusion. With no GPU to go by, any of the architecture will do, and the first by name comes first."""
     fitting = [entry for entry in entries if entry.arch == arch and gpu in (None, entry.gpu)]
-    return tuple(sorted({entry.fusion: entry.choice for entry in sorted(fitting, reverse=True)}.items()))
+    return tuple(sorted({entry.fusion: entry.choice for entry in sorted(fitting, key=astuple, reverse=True)}.items()))

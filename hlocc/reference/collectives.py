@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from hlocc.diagnostics import CompileError
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import Array, Collective, Ints, Transfer
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
@@ -16,6 +15,7 @@ from hlocc.reference.network import Network, Waiting
 from hlocc.reference.numbers import convert, type_of
 from hlocc.reference.reductions import accumulating, fold
 from hlocc.reference.values import Value, flatten, unflatten, zeros
+from hlocc.support.frozen import frozen
 
 
 @frozen(slots=False)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from hlocc.diagnostics import CompileError, InputError
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import Array, CustomCall, Literal, RngState
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Kind, Op
@@ -21,6 +20,7 @@ from hlocc.reference.functions import Function
 from hlocc.reference.network import Network, Waiting
 from hlocc.reference.rules import ARRAY_RULES, STRUCTURE_RULES, apply_rule, as_result
 from hlocc.reference.values import Value, accepted, flatten, handed_out, unflatten, zeros
+from hlocc.support.frozen import frozen
 
 Handler = Callable[..., Any]  # Gives an array, a sequence of them, or None for none.
 Observer = Callable[[Instruction, Sequence[Value], Value, tuple[int, ...]], None]

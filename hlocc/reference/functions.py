@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import Array, Literal, TupleIndex
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Op
 from hlocc.reference.elementwise import ELEMENTWISE_OPS, elementwise
 from hlocc.reference.numbers import convert
 from hlocc.reference.values import Value, flatten, unflatten
+from hlocc.support.frozen import frozen
 
 Combine = Callable[..., Sequence[Array]]
 

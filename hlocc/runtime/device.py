@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from hlocc.frozen import frozen
+from hlocc.support.frozen import frozen
 from hlocc.target import Dim3
 
 if TYPE_CHECKING:

@@ -1,19 +1,20 @@
 """What the user supplies to a run besides its arrays: a seed, feeds and handlers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from numbers import Integral
 from typing import Any
 
 from hlocc.diagnostics import InputError
 from hlocc.ir.attrs import Array
 from hlocc.program.signature import ArraySpec, checked_array
+from hlocc.support.frozen import frozen
 
 Handler = Callable[..., Any]  # From a custom call's operands to its result, or a list of its results.
 Outfeed = Callable[[list[Array]], object]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Host:
     seed: int = 0
     infeed: Iterator[Any] | None = None  # One array for each that an infeed produces.

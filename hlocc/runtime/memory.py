@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hlocc.diagnostics import InputError
-from hlocc.machine import MIB, too_big
+from hlocc.diagnostics import InputError, too_big
 from hlocc.program import thunks
 from hlocc.program.executable import Executable
 from hlocc.program.thunks import BufferSlice
 from hlocc.runtime.device import Device
+from hlocc.support.machine import MIB
 
 STAGED_BYTES = MIB  # An upload of no more than this becomes a copy on the device, which can be replayed.
 

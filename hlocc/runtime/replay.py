@@ -13,6 +13,7 @@ from hlocc.program import thunks
 from hlocc.program.thunks import Thunk
 from hlocc.runtime.device import Device
 from hlocc.runtime.memory import is_staged
+from hlocc.support.frozen import frozen
 
 MOST_STEPS = 2048  # In one recording. A longer counted loop replays one recording of many trips again and again.
 MOST_LAYOUTS = 4  # A recording holds addresses. Callers who bring their own memory tend to rotate among a few.
@@ -20,7 +21,7 @@ MOST_LAYOUTS = 4  # A recording holds addresses. Callers who bring their own mem
 Block = Sequence[Thunk]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(eq=False)
 class _Stretch:
     thunks: Block
     steps: int

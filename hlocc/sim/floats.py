@@ -4,11 +4,11 @@ An operation that the host cannot round directly is computed as an f64 value plu
 two, any narrower format and any direction can be rounded exactly once.
 """
 
-from dataclasses import dataclass
 from enum import Enum
 from math import inf, nan
 
 from hlocc.sim.native.values import F32, F64, S64, U32, U64, Type, Value, intrinsic, select
+from hlocc.support.frozen import frozen
 
 
 class Rounding(Enum):
@@ -24,7 +24,7 @@ class Rounding(Enum):
 ROUNDINGS = {"rn": Rounding.NEAREST, "rz": Rounding.ZERO, "rm": Rounding.DOWN, "rp": Rounding.UP}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Format:
     exponent_bits: int
     mantissa_bits: int
@@ -118,7 +118,7 @@ HALF, BFLOAT = Format(5, 10, 16), Format(8, 7, 16)
 E5M2, E4M3 = Format(5, 2, 8), Format(4, 3, 8, has_infinity=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class FloatType:
     """A PTX type: one number, or several side by side in a register."""
 

@@ -17,6 +17,7 @@ from hlocc.sim.native.records import Array, load, store
 from hlocc.sim.native.values import BOOL, S32, U32, U64, Type, Value, select, trailing_zeros
 from hlocc.sim.ptx import Malformed
 from hlocc.sim.state import ALL_LANES, Options, Space, Status, Step, Touch, Warp, lanes_of, mask_of, window_base
+from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ class Facts:
     service_values: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Family:
     semantics: Semantics
     keeps_literals: bool

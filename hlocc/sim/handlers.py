@@ -1,7 +1,6 @@
 """The native handler of each instruction form, made once per process."""
 
 import functools
-from dataclasses import dataclass
 
 import hlocc.sim.instructions  # noqa: F401  (fills the table of families)
 from hlocc.diagnostics import suggestion
@@ -10,11 +9,12 @@ from hlocc.sim.native.jit import Function
 from hlocc.sim.native.values import Value
 from hlocc.sim.ptx import Malformed
 from hlocc.sim.state import HANDLER, Options, Step, Warp
+from hlocc.support.frozen import frozen
 
 LONGEST_FAMILY = 5  # In dotted parts.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Handler:
     address: int
     facts: Facts

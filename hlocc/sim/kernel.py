@@ -1,7 +1,6 @@
 """A kernel that is ready to launch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,10 @@ from numpy.typing import NDArray
 from hlocc.sim import ptx
 from hlocc.sim.forms import Facts
 from hlocc.sim.state import Space
+from hlocc.support.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Kernel:
     module: ptx.Module
     function: ptx.Function

@@ -2,20 +2,21 @@
 
 import bisect
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from hlocc.diagnostics import DeviceError
-from hlocc.machine import host_memory
 from hlocc.runtime.device import Access, Bytes, Pointer
 from hlocc.sim.state import HEAP_START, POISON, Space
+from hlocc.support.frozen import frozen
+from hlocc.support.machine import host_memory
 
 ALIGNMENT = 256
 GAP = 1 << 20  # Between allocations, so that running off the end of one does not reach the next.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Window:
     """Generic addresses from `start` on, and the host's bytes behind them."""
 

@@ -29,6 +29,7 @@ from hlocc.sim.state import (
     Space,
     Step,
 )
+from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE, Target
 
 MAX_STEPS = 1 << 20
@@ -70,7 +71,7 @@ class _Names:
     ranges: dict[str, ptx.Declaration] = field(default_factory=dict)  # `%r<9>` gets its slots as they are used.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Frame:
     callers: tuple[str, ...]
     end: _Label | None  # Where `ret` goes. In the kernel itself it exits.

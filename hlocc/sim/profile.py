@@ -1,9 +1,11 @@
 """What the simulator counts in one launch."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
+
+from hlocc.support.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class KernelProfile:
     """A sector is 32 bytes, counted once for each warp instruction that touches it."""
 

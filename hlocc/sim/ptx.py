@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from hlocc.diagnostics import CompileError, Source, Span
+from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE
 
 NAME = r"[A-Za-z_$%][\w$]*+"
@@ -51,14 +52,14 @@ class Malformed(Exception):
     """Bad PTX, found where its place is not at hand. A caller turns it into a `CompileError`."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Name:
     text: str
     negated: bool = False
     offset: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Literal:
     value: int  # For a float, its bits.
     float_bits: int = 0
@@ -74,14 +75,14 @@ class Literal:
             return int(number.astype(f"f{bits // 8}").view(f"u{bits // 8}"))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Group:
     """Operands in braces or parentheses, or two joined by a bar."""
 
     parts: tuple[Name | Literal, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Address:
     base: Name | Literal
     offset: int
@@ -98,7 +99,7 @@ class Instruction(NamedTuple):
     operands: tuple[Operand, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Declaration:
     offset: int
     name: str
@@ -119,7 +120,7 @@ class Scope:
     tables: dict[str, list[str]] = field(default_factory=dict)  # Of branch targets.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Function:
     offset: int
     name: str

@@ -7,7 +7,6 @@ one after the other here, so a stamp from before this block started belongs to a
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Generic, TypeVar
 
@@ -29,6 +28,7 @@ from hlocc.sim.state import (
     Warp,
     fault_if,
 )
+from hlocc.support.frozen import frozen
 from hlocc.target import MAX_BLOCK_THREADS, WARP_SIZE
 
 N = TypeVar("N", Value, int)
@@ -42,7 +42,7 @@ class Manner(IntEnum):
     IN_FLIGHT = auto()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(eq=False)
 class Stamp(Generic[N]):
     """An access, packed into 64 bits. Threads from 1024 up stand for bulk copies."""
 

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 import numpy as np
 
 from hlocc.diagnostics import DeviceError, LaunchError, Source, suggestion
-from hlocc.machine import MIB, available_cores
 from hlocc.runtime.device import Access, Argument, Bytes, KernelCall, Pointer, TensorMap
 from hlocc.sim import ptx
 from hlocc.sim.grid import run_grid
@@ -19,6 +18,7 @@ from hlocc.sim.profile import KernelProfile
 from hlocc.sim.state import POISON, VARIABLES_START, WINDOWS, Options, Space
 from hlocc.sim.tensor_map import DATA_TYPES, decode_tensor_map, encode_tensor_map
 from hlocc.sim.worker import Launch, block_bytes
+from hlocc.support.machine import MIB, available_cores
 from hlocc.target import TARGETS, Target
 
 

@@ -1,7 +1,7 @@
 """One host thread's share of a launch: the memory of a block, laid out for the native code."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -30,12 +30,13 @@ from hlocc.sim.state import (
     Space,
     Warp,
 )
+from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE
 
 CACHE_LINE = 64
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Launch:
     """What all workers have in common."""
 

@@ -2,9 +2,9 @@
 
 from lark import UnexpectedInput
 
-from hlocc.collector import collector_paused
 from hlocc.diagnostics import Source
 from hlocc.ir.graph import Module
+from hlocc.support.collector import collector_paused
 from hlocc.syntax.builder import build_module
 from hlocc.syntax.grammar import parse_file
 from hlocc.syntax.mistakes import explain

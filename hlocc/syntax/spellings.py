@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from hlocc.diagnostics import CompileError
-from hlocc.frozen import frozen
 from hlocc.ir import attrs
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import OPS, Kind, Op
 from hlocc.ir.text.values import INTS
+from hlocc.support.frozen import frozen
 from hlocc.syntax.legacy import helper
 
 _OLD_COMPARISONS = {

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import register_digit
 from hlocc.index.expr import ZERO, Atom, Digit, Expr, Index, Within
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction
+from hlocc.support.frozen import frozen
 from hlocc.tiling.operands import TileLayout, sources_of
 from hlocc.tiling.region import Region
 

@@ -1,9 +1,9 @@
 """The cost model of communication: a latency, and the bytes that each rank sends over its link."""
 
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import Collective
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
+from hlocc.support.frozen import frozen
 from hlocc.target import Target
 
 START_US = 10.0

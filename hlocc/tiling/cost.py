@@ -6,14 +6,14 @@ Its constants come from data sheets. None has been fitted to a GPU.
 import math
 from collections import defaultdict
 
-from hlocc.frozen import frozen
 from hlocc.index.expr import Expr, Level, Quotient, Remainder, step_of
 from hlocc.index.folds import FOLDS
 from hlocc.index.moves import Access
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
-from hlocc.memo import memo
+from hlocc.support.frozen import frozen
+from hlocc.support.memo import memo
 from hlocc.target import Target
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Part, Schedule, writes_of

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import hardware_digits
 from hlocc.index.expr import Expr, Index, Level, Within, step_of
 from hlocc.index.folds import Matmul
@@ -10,6 +9,7 @@ from hlocc.index.moves import reshaped
 from hlocc.ir.attrs import Dims, Slice
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
+from hlocc.support.frozen import frozen
 from hlocc.tiling.cost import instructions_of
 from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Write

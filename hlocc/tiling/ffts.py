@@ -1,12 +1,12 @@
 """A Stockham FFT in shared memory. In each pass, a thread transforms a few elements in its registers."""
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, register_digit
 from hlocc.index.expr import Digit
 from hlocc.index.folds import Axis
 from hlocc.ir.attrs import Fft
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
+from hlocc.support.frozen import frozen
 from hlocc.tiling.lines import Lines, Resident, Team
 
 PRIMES = (2, 3, 5, 7, 11, 13)  # Those that have a butterfly.

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, loop_digit, number, power_of_two_above, register_digit
 from hlocc.index.expr import Digit, Expr, Index, Level, delinearize, guards_of, linearize
 from hlocc.index.folds import Axis
 from hlocc.index.moves import reshaped
 from hlocc.ir.attrs import Scan, Sort
 from hlocc.ir.graph import Instruction
+from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE
 from hlocc.tiling.region import Piece
 from hlocc.tiling.schedule import Refusal, Step, Write

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, number, register_digit, vector_run
 from hlocc.index.expr import ZERO, Expr, Level, Within, delinearize, digits_of, guards_of, step_of
 from hlocc.index.folds import Axis, Matmul
@@ -11,7 +10,8 @@ from hlocc.index.moves import Access, alternatives
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
-from hlocc.memo import memo
+from hlocc.support.frozen import frozen
+from hlocc.support.memo import memo
 from hlocc.tiling.loops import VECTOR_BYTES
 from hlocc.tiling.region import Region
 from hlocc.tiling.trace import trace

@@ -7,7 +7,7 @@ from hlocc.index.expr import Level
 from hlocc.index.folds import FOLDS
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction, post_order
-from hlocc.memo import memo
+from hlocc.support.memo import memo
 from hlocc.tiling.products import Pipeline
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Barrier, Part, Schedule, Step, Sweep, Write, flattened

@@ -5,13 +5,13 @@ from contextlib import suppress
 from functools import cached_property
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from hlocc.frozen import frozen
 from hlocc.index.folds import FOLDS
 from hlocc.ir.attrs import Fusion
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import CUBLAS, is_marked
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
 from hlocc.target import MAX_GRID
 from hlocc.tiling.attention.plan import plan_attention
 from hlocc.tiling.cost import estimate

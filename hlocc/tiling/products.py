@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, loop_digit, number, register_digit
 from hlocc.index.expr import Digit, Expr, Level, guards_of
 from hlocc.index.folds import FOLDS, Axis, Matmul
@@ -12,6 +11,7 @@ from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
 from hlocc.target import WARPGROUP_SIZE, Target
 from hlocc.tiling.boxes import Box, find_boxes, ring_bytes
 from hlocc.tiling.epilogues import Epilogue, find_epilogue

@@ -7,7 +7,6 @@ an element for each row, for each column, or for each element of the data.
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import (
     ceil_div,
     hardware_digits,
@@ -30,6 +29,7 @@ from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction, post_order
 from hlocc.ir.ops import Op
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE
 from hlocc.tiling.loops import THREADS, vector_width
 from hlocc.tiling.region import Piece, Region

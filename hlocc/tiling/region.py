@@ -7,13 +7,13 @@ from functools import cached_property
 from itertools import chain, count
 from operator import attrgetter
 
-from hlocc.frozen import frozen
 from hlocc.index.expr import ZERO, Expr, Index, Within, delinearize, guards_of, linearize
 from hlocc.index.moves import Access, window_start
 from hlocc.ir.attrs import Dims
 from hlocc.ir.graph import Instruction, post_order
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import operation_key
+from hlocc.support.frozen import frozen
 from hlocc.tiling.schedule import Write
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, loop_digit, number, power_of_two_above, register_digit
 from hlocc.index.expr import Digit, Expr, Index, linearize
 from hlocc.index.moves import Access
@@ -11,6 +10,7 @@ from hlocc.ir.attrs import Scan
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE, Target
 from hlocc.tiling.cost import instructions_of
 from hlocc.tiling.lines import Lines, Team, element_bytes, power_of_two_below

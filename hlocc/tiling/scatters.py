@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, loop_digit, register_digit
 from hlocc.index.expr import Digit, Index, Level, delinearize, guards_of
 from hlocc.index.folds import Axis
@@ -16,6 +15,7 @@ from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import reducer_op
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
 from hlocc.tiling.loops import THREADS, VECTOR_BYTES
 from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Part, Refusal, Step, Write

@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from hlocc.frozen import frozen
 from hlocc.index.expr import Expr
 from hlocc.index.folds import Axis
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction
+from hlocc.support.frozen import frozen
 
 Reads = dict[Access, list[Access]]  # Each element that a thread computes or loads, and those it needs for that.
 

@@ -1,10 +1,10 @@
 """A bitonic network in shared memory. Between barriers, a thread takes a few elements through several stages."""
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, power_of_two_above
 from hlocc.ir.attrs import Sort
 from hlocc.ir.graph import Instruction
 from hlocc.ir.queries import is_marked
+from hlocc.support.frozen import frozen
 from hlocc.tiling.cost import instructions_of
 from hlocc.tiling.lines import MOST_THREADS, RESIDENT_BYTES, Lines, Resident, Team, element_bytes, power_of_two_below
 from hlocc.tiling.schedule import Refusal

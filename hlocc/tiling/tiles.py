@@ -6,11 +6,11 @@ from enum import Enum
 from itertools import product
 
 from hlocc.diagnostics import InputError
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, power_of_two_above
 from hlocc.ir.dtypes import DType
-from hlocc.memo import memo
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
+from hlocc.support.memo import memo
 from hlocc.target import KIB, WARP_SIZE, WARPGROUP_SIZE, Target
 from hlocc.tiling.boxes import ring_bytes
 from hlocc.tiling.cost import L2_SPEEDUP

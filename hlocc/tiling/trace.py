@@ -7,7 +7,7 @@ from hlocc.index.expr import Index, Level, Term, digits_of
 from hlocc.index.folds import FOLDS, Axis, fold_accesses, initial_values, serial_axis
 from hlocc.index.moves import Access, alternatives
 from hlocc.ir.ops import Kind, Op
-from hlocc.memo import memo
+from hlocc.support.memo import memo
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Reads, Refusal, Write
 

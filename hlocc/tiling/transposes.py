@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, number, register_digit
 from hlocc.index.expr import Expr, Index, Level, guards_of
 from hlocc.index.moves import Access, reshaped
@@ -11,6 +10,7 @@ from hlocc.ir.attrs import Dims
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
 from hlocc.tiling.loops import THREADS, vector_width
 from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Barrier, Fetch, Part, Stash

@@ -7,7 +7,6 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
 
@@ -17,8 +16,9 @@ import safetensors
 from hlocc.diagnostics import InputError, suggestion
 from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DTYPES, DType
-from hlocc.machine import host_memory
 from hlocc.program.signature import ArraySpec, check_count, checked_arrays
+from hlocc.support.frozen import frozen
+from hlocc.support.machine import host_memory
 from hlocc.tools.files import atomic_output, display_name, read_bytes
 
 NUMPY_MAGIC = (b"\x93NUMPY", b"PK")
@@ -35,7 +35,7 @@ SAFETENSORS_TYPES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Given:
     """An array from a file. One without a name counts by its position."""
 

@@ -1,7 +1,7 @@
 """Finding the fastest way to run each product of a module, by timing the likely ones on the GPU."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +20,7 @@ from hlocc.passes.gemms import TUNED_CUBLAS, can_split_off_gemm
 from hlocc.program.signature import parameter_specs
 from hlocc.program.tuning import Entry
 from hlocc.runtime.cuda.gpus import Gpu
+from hlocc.support.frozen import frozen
 from hlocc.tiling.plan import plan_fusion
 from hlocc.tiling.tuning import LIBRARY, contractions, fusion_key, products_of, tilings
 from hlocc.tools.inputs import seeded_inputs
@@ -39,7 +40,7 @@ class _Lowering(Compilation):
         return self._run_passes([TUNED_CUBLAS, WRAP])
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Tuner:
     options: Options  # Fusions that have a usable choice in `tuned` are left alone.
     gpu: Gpu

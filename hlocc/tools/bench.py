@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from hlocc.ir.ops import Op
 from hlocc.lowering.launches import launching
 from hlocc.options import Options
 from hlocc.runtime.cuda.device import CudaDevice
+from hlocc.support.frozen import frozen
 from hlocc.tiling import metrics
 from hlocc.tiling.precision import tensor_type
 from hlocc.tiling.region import Region
@@ -26,7 +26,7 @@ MOST_PROFILED_RUNS = 5  # A profile costs far more than the run that it watches.
 EVENT_RESOLUTION_US = 0.5
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class KernelFigures:
     name: str
     runs: int  # In one run of the program. A loop of unknown length counts as one trip.
@@ -37,7 +37,7 @@ class KernelFigures:
     share_of_peak: float  # Of the architecture's nominal rate for the type.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class XlaFigures:
     median_us: float
     speedup: float  # XLA's time over hlocc's.
@@ -46,7 +46,7 @@ class XlaFigures:
     agrees: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Figures:
     file: str
     median_us: float
@@ -58,7 +58,7 @@ class Figures:
     xla_problem: str | None  # Why it was not timed.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Bench:
     device: CudaDevice  # It empties the cache for XLA.
     bytes_per_us: float

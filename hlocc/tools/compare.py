@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +10,7 @@ from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DTYPES, DType
 from hlocc.program.executable import Executable
 from hlocc.program.thunks import Gemm, walk
+from hlocc.support.frozen import frozen
 
 VALUES_SHOWN = 6
 BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in DTYPES.values()}
@@ -19,7 +19,7 @@ RELATIVE_TOLERANCES = SUM_TOLERANCES | {DType.F16: 1e-2, DType.BF16: 5e-2}  # A 
 TENSOR_CORE_TOLERANCE = 1e-2  # Of f32 results of a program that multiplies in a narrower type.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Tolerance:
     """A float passes if `|got - want| <= atol + rtol * |want|`. Integers must be equal."""
 

@@ -13,7 +13,7 @@ from typing import BinaryIO, TextIO, cast
 
 from hlocc.diagnostics import InputError
 from hlocc.ir.limits import MAX_TEXT_BYTES
-from hlocc.machine import MIB
+from hlocc.support.machine import MIB
 from hlocc.syntax.source import read_source
 
 STANDARD_STREAM = "-"

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlocc.diagnostics import InputError
+from hlocc.diagnostics import InputError, too_big
 from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DType
-from hlocc.machine import host_memory, too_big
 from hlocc.program.signature import ArraySpec, check_count
+from hlocc.support.machine import host_memory
 
 INTEGER_END = 8
 DRAWING_BYTES = 8  # What an element takes on its way to its type.

@@ -3,7 +3,6 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -18,6 +17,7 @@ from hlocc.runtime.cuda.device import CudaDevice
 from hlocc.runtime.cuda.gpus import Gpu
 from hlocc.runtime.executor import Executor
 from hlocc.runtime.host import Host
+from hlocc.support.frozen import frozen
 from hlocc.tools.compare import BY_NUMPY_NAME, SUM_TOLERANCES, epsilon
 
 WARM_UPS = 3  # After the first run. The first of them records the graphs.
@@ -25,7 +25,7 @@ COPIED_CACHES = 8  # The size of the copy that measures the bandwidth, as a mult
 ROUNDINGS = 4  # How many units in the last place of the narrowest type two right results may be apart.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Timing:
     results: list[Array]  # Of the first run: later ones start from what it left in donated arrays.
     times_us: list[float]

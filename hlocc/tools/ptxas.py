@@ -4,14 +4,15 @@ import re
 import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 from pathlib import Path
 
 from hlocc.diagnostics import InputError, InternalError
+from hlocc.support.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Resources:
     """What ptxas reports of one kernel."""
 
@@ -20,7 +21,7 @@ class Resources:
     stack_bytes: int  # Local memory.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Assembly:
     cubin: bytes = field(repr=False)
     kernels: dict[str, Resources]

@@ -6,18 +6,18 @@ import zipfile
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from hlocc.diagnostics import CompileError, InputError, LaunchError, Source, Span, suggestion
+from hlocc.diagnostics import CompileError, InputError, LaunchError, Source, Span, suggestion, too_big
 from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DTYPES, DType
 from hlocc.ir.limits import MAX_ELEMENTS, MAX_RANK
-from hlocc.machine import too_big
 from hlocc.runtime.device import Access, Argument, Device, KernelCall, Pointer, TensorMap
+from hlocc.support.frozen import frozen
 from hlocc.target import Dim3
 from hlocc.tools.files import atomic_output, read_text
 
@@ -26,7 +26,7 @@ JSON_NAMES = {str: "a string", int: "an integer", list: "a list", dict: "an obje
 ARRAY_TYPES = {name: dtype for name, dtype in DTYPES.items() if dtype.bytes}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Object:
     """A JSON object that says where it is when something is wrong with it."""
 
@@ -67,7 +67,7 @@ class _Object:
         return table[name]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Buffer:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]

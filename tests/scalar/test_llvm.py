@@ -15,7 +15,7 @@ from hlocc.codegen.workers import compile_in_workers, compile_modules
 from hlocc.diagnostics import InternalError
 from hlocc.ir.dtypes import DType
 from hlocc.options import Options
-from hlocc.store import FOLDERS, Store
+from hlocc.support.store import FOLDERS, Store
 from hlocc.target import TARGETS
 from tests.scalar.harness import assemble, needs_ptxas
 

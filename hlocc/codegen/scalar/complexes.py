@@ -7,8 +7,8 @@ from hlocc.codegen.scalar import algebraic, exponential, floats, logarithm, trig
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.scalar.floats import Extended, Operand, absolute, copysign, fma, is_finite, is_infinite, is_nan
 from hlocc.codegen.scalar.logarithm import HUGE
-from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType
+from hlocc.support.frozen import frozen
 
 LN2 = math.log(2)
 

@@ -20,11 +20,11 @@ from hlocc.codegen.scalar.floats import intrinsic
 from hlocc.codegen.scalar.minifloats import is_minifloat
 from hlocc.codegen.scalar.pairs import in_pairs
 from hlocc.diagnostics import InternalError
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import Comparison, ReducePrecision
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
+from hlocc.support.frozen import frozen
 
 Routine = Callable[..., Value]
 RELATIONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}

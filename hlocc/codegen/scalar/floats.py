@@ -8,8 +8,8 @@ from functools import cache
 import ml_dtypes
 
 from hlocc.codegen.builder import Value
-from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType, integer_type
+from hlocc.support.frozen import frozen
 
 Operand = Value | float
 

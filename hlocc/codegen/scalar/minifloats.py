@@ -8,8 +8,8 @@ import numpy as np
 
 from hlocc.codegen.builder import Value
 from hlocc.codegen.scalar.floats import absolute, format_of, is_nan, sign_bit, to_bits
-from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType
+from hlocc.support.frozen import frozen
 
 F32 = format_of(DType.F32)
 HARDWARE_NAMES = {DType.F8E4M3FN: "e4m3x2", DType.F8E5M2: "e5m2x2"}

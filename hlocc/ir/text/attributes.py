@@ -5,13 +5,13 @@ from dataclasses import MISSING, fields
 from functools import cache, lru_cache
 from typing import Any
 
-from hlocc.frozen import frozen
 from hlocc.ir import attrs
 from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
 from hlocc.ir.text import values
 from hlocc.ir.text.scanner import TextError, quoted
 from hlocc.ir.text.values import Codec, choice
+from hlocc.support.frozen import frozen
 
 _BY_TYPE: dict[object, Codec] = {
     int: values.INT,

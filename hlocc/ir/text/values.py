@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import Alias, DimLabels, Ints, PadDim, WindowDim
 from hlocc.ir.text.groups import read_groups, write_groups
 from hlocc.ir.text.scanner import INTEGER, STRING
 from hlocc.ir.text.shapes import parse_shape
+from hlocc.support.frozen import frozen
 
 
 @frozen

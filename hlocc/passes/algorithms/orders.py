@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 from typing import Protocol
 
-from hlocc.frozen import frozen
 from hlocc.ir import attrs, build
 from hlocc.ir.dtypes import DType, integer_type
 from hlocc.ir.graph import Computation, Instruction, post_order
@@ -11,6 +10,7 @@ from hlocc.ir.ops import Op
 from hlocc.ir.queries import operation_key
 from hlocc.ir.term import Term
 from hlocc.passes.legalise.mapping import map_elements
+from hlocc.support.frozen import frozen
 
 Entry = Sequence[Term]  # Scalars, or arrays of them.
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div
 from hlocc.index.folds import identity, initial_values
 from hlocc.ir import attrs, build
@@ -19,6 +18,7 @@ from hlocc.passes.legalise.driver import expand, packed_like
 from hlocc.passes.legalise.mapping import map_elements
 from hlocc.passes.legalise.scans import scan_as_loop
 from hlocc.passes.manager import Pass
+from hlocc.support.frozen import frozen
 from hlocc.target import Target
 from hlocc.tiling.lines import Lines
 from hlocc.tiling.reductions import SHORT_FOLD

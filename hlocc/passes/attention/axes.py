@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import Dims
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.passes.dots import Side, sides
+from hlocc.support.frozen import frozen
 
 
 @frozen(eq=False)

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div
 from hlocc.ir import build
 from hlocc.ir.attrs import Dot, Fusion
@@ -14,6 +13,7 @@ from hlocc.ir.queries import SEED, marked, scalar_constant
 from hlocc.options import Options
 from hlocc.passes.attention.axes import Labelled, Mismatch, Order, Product, among, grouped, size_of, without
 from hlocc.passes.attention.scores import VIEWS, Scores, Sink
+from hlocc.support.frozen import frozen
 from hlocc.target import Target
 from hlocc.tiling.attention.chain import MIXING, SCORING
 from hlocc.tiling.attention.tiles import MOST_ROWS

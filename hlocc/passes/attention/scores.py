@@ -3,13 +3,13 @@
 import math
 from collections.abc import Collection, Iterable
 
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import Dims
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, post_order
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import reducer_op
 from hlocc.passes.attention.axes import Labelled, Mismatch, Order, Product, among, joined, without
+from hlocc.support.frozen import frozen
 from hlocc.tiling.attention.chain import constant_of
 
 FLOATS = (DType.BF16, DType.F16, DType.F32)

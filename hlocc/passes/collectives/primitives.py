@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 from hlocc.diagnostics import CompileError
-from hlocc.frozen import frozen
 from hlocc.ir import attrs, build
 from hlocc.ir.dtypes import NCCL_FLOATS, NCCL_INTEGERS, DType
 from hlocc.ir.graph import Computation, Instruction, Module
@@ -20,6 +19,7 @@ from hlocc.passes.legalise.collectives import copy_runs_of_rows
 from hlocc.passes.legalise.driver import expand, packed_like, zeros
 from hlocc.passes.legalise.mapping import map_elements
 from hlocc.passes.manager import Pass
+from hlocc.support.frozen import frozen
 
 MOST_GATHERED_BYTES = 2**18  # Past this, each rank reduces a share: a second exchange, but far fewer bytes.
 

@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from functools import cache
 
-from hlocc.frozen import frozen
 from hlocc.options import Options
 from hlocc.passes.fusion.groups import Group, Groups
+from hlocc.support.frozen import frozen
 from hlocc.tiling.cost import Estimate, estimate
 from hlocc.tiling.plan import plan
 from hlocc.tiling.region import Region, node_key

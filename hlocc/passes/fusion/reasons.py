@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Literal
 
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import CustomCall
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Op
@@ -14,6 +13,7 @@ from hlocc.options import Options
 from hlocc.passes.fusion import FUSION
 from hlocc.passes.fusion.judge import Judge, Verdict
 from hlocc.passes.fusion.strands import Strand, Strands
+from hlocc.support.frozen import frozen
 from hlocc.tiling.region import Region
 
 Cause = Literal["not a kernel", "barrier", "dependency", "refused", "slower", "disabled", "missed"]

@@ -22,10 +22,10 @@ from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import reducer_op
 from hlocc.ir.rewrite import map_computations, rebuild, runs_launches
-from hlocc.memo import memo
 from hlocc.options import Options
 from hlocc.passes.fusion.groups import is_fusable
 from hlocc.passes.manager import Pass, note_fired
+from hlocc.support.memo import memo
 from hlocc.target import Target
 from hlocc.tiling.cost import L2_SPEEDUP, LAUNCH_US
 from hlocc.tiling.tiles import BUSY_SHARE

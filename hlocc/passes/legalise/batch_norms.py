@@ -2,12 +2,12 @@
 
 import math
 
-from hlocc.frozen import frozen
 from hlocc.ir import attrs, build
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.term import Term
 from hlocc.passes.legalise.types import working_type
+from hlocc.support.frozen import frozen
 
 
 @frozen

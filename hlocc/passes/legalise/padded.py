@@ -5,12 +5,12 @@ from dataclasses import field
 from functools import reduce
 from operator import and_
 
-from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.shapes import Shape
 from hlocc.ir.term import Term
+from hlocc.support.frozen import frozen
 
 Place = tuple[int, ...]  # The path to an array in nested tuples, and then one of its dimensions.
 

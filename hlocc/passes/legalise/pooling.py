@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from hlocc.frozen import frozen
 from hlocc.ir import attrs, build
 from hlocc.ir.attrs import PadDim, WindowDim
 from hlocc.ir.dtypes import DType
@@ -11,6 +10,7 @@ from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.shapes import Shape
 from hlocc.ir.term import Term
 from hlocc.passes.legalise.mapping import map_elements
+from hlocc.support.frozen import frozen
 
 MAX_UNROLLED = 32  # Windows over one element. With more, a loop visits them.
 NOWHERE = -1  # The position of padding.

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field
 
-from hlocc.frozen import frozen
 from hlocc.ir import build
 from hlocc.ir.attrs import TupleIndex
 from hlocc.ir.graph import Computation, Instruction, post_order
@@ -11,6 +10,7 @@ from hlocc.ir.ops import Op
 from hlocc.ir.queries import trip_count, with_trip_count
 from hlocc.passes.relink import relink
 from hlocc.passes.safety import is_regular
+from hlocc.support.frozen import frozen
 
 
 @frozen

@@ -9,9 +9,9 @@ from hlocc.ir.attrs import Dims, Iota, PadDim, Padding, Slice
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import scalar_constant
-from hlocc.memo import memo
 from hlocc.passes.driver import Context, rule, rule_in_context
 from hlocc.passes.simplify.values import either_way, is_exactly, number, same_constant
+from hlocc.support.memo import memo
 
 MAX_MERGED_PARTS = 64  # Bounds the work on a long chain of concatenations, each of which adds one part.
 

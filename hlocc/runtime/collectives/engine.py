@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
-from hlocc.frozen import frozen
 from hlocc.ir.dtypes import DType
+from hlocc.support.frozen import frozen
 
 Function = Literal["all_reduce", "reduce_scatter", "all_gather", "broadcast", "send", "recv"]
 

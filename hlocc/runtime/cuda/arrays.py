@@ -1,6 +1,5 @@
 """Arrays on the GPU, in and out through DLPack. cuda.core, which is slow to import, handles the capsules."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,12 @@ from hlocc.ir.attrs import Array
 from hlocc.program.signature import ArraySpec
 from hlocc.runtime.cuda.driver import call, cu
 from hlocc.runtime.device import DLPACK_CUDA, LEAST_ALIGNMENT
+from hlocc.support.frozen import frozen
 
 DEFAULT_STREAM = 1  # As DLPack numbers it.
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False, slots=False)
 class Block:
     """GPU memory that stays valid while this object lives."""
 

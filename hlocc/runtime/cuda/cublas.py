@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from hlocc.ir.dtypes import DType
 from hlocc.program.thunks import Gemm, Matrices
 from hlocc.runtime.cuda.device import CudaDevice
 from hlocc.runtime.device import LEAST_ALIGNMENT
+from hlocc.support.frozen import frozen
 
 WORKSPACE_BYTES = 32 << 20  # What NVIDIA recommends from Hopper on.
 DATA_TYPES = {DType.F32: 0, DType.F64: 1, DType.F16: 2, DType.BF16: 14}  # cudaDataType_t
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Plan:
     operation: int
     a: int

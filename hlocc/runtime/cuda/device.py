@@ -14,6 +14,7 @@ from hlocc.diagnostics import DeviceError, InputError
 from hlocc.runtime.cuda.driver import DriverError, call, cu, encode_tensor_map
 from hlocc.runtime.cuda.gpus import Gpu
 from hlocc.runtime.device import Argument, Bytes, KernelCall, Pointer, TensorMap
+from hlocc.support.frozen import frozen
 
 JIT_LOG_BYTES = 16384
 FLUSHED_CACHES = 5  # So many times the size of L2 is written to empty it.
@@ -23,7 +24,7 @@ DEFAULT_STREAM = 0
 _contexts: dict[int, Any] = {}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class LaunchTime:
     label: str
     microseconds: float

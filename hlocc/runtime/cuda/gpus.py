@@ -2,16 +2,16 @@
 
 import ctypes
 import sys
-from dataclasses import dataclass
 from importlib.util import find_spec
 
 from hlocc.diagnostics import DeviceError
+from hlocc.support.frozen import frozen
 from hlocc.target import TARGETS
 
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Gpu:
     ordinal: int
     name: str

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from hlocc.sim.native.values import TRACE, U32, Number, Value, emit, trailing_zeros
+from hlocc.support.frozen import frozen
 
 
 def statement(text: str) -> None:
@@ -54,7 +54,7 @@ def propagate(status: Value) -> None:
     leave_if(status != 0, status)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Loop:
     name: str
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from hlocc.cache import cache_directory
 from hlocc.sim.native.records import Record, pointer
 from hlocc.sim.native.values import TRACE, U32, U64, Number, Trace, Type, Value, emit
+from hlocc.support.store import cache_directory
 
 Parameter = Type | type[Record]
 Body = Callable[..., Value | int | None]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from hlocc.sim.native.control import statement
 from hlocc.sim.native.values import U8, U64, Number, Type, Value, emit
+from hlocc.support.frozen import frozen
 
 R = TypeVar("R", bound="Record")
 
@@ -53,7 +53,7 @@ def address_of(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(eq=False)
 class Array:
     """Scalars in memory. `read` and `write` move the lot as one vector."""
 

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from hlocc.support.frozen import frozen
+
 
 @dataclass(slots=True)
 class Trace:
@@ -26,7 +28,7 @@ class Trace:
 TRACE: ContextVar[Trace] = ContextVar("trace")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Type:
     kind: Literal["signed", "unsigned", "float"]
     bits: int
@@ -84,7 +86,7 @@ S8, S16, S32, S64 = (Type("signed", bits) for bits in (8, 16, 32, 64))
 F32, F64 = Type("float", 32), Type("float", 64)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@frozen(eq=False)
 class Value:
     """Operands must agree in type, but Python numbers adapt and a scalar meets a vector lane by lane."""
 

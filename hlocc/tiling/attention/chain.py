@@ -8,12 +8,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hlocc.frozen import frozen
 from hlocc.ir.attrs import Dims, Dot
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import reducer_op, scalar_constant
+from hlocc.support.frozen import frozen
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Refusal
 

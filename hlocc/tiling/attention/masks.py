@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from hlocc.frozen import frozen
 from hlocc.index.expr import Atom, Digit, Expr, Index, Level, combination, unguarded
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction
+from hlocc.support.frozen import frozen
 from hlocc.tiling.attention.chain import Chain
 from hlocc.tiling.attention.prover import Prover, common
 from hlocc.tiling.region import Region

@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from hlocc.frozen import frozen
 from hlocc.index.expr import Expr
 from hlocc.index.folds import Matmul
 from hlocc.index.moves import Access
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
 from hlocc.tiling.attention.chain import Chain
 from hlocc.tiling.attention.tiles import Tiles, padded
 from hlocc.tiling.boxes import Box, find_boxes

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import hardware_digits, number, only_first, register_digit
 from hlocc.index.expr import Index, Level, digits_of, guards_of
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE, Target
 from hlocc.tiling.attention.chain import Chain, find_chain
 from hlocc.tiling.attention.masks import Masking, find_masking

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from hlocc.frozen import frozen
 from hlocc.index.digits import ceil_div, hardware_digits, loop_digit, number, power_of_two_above, register_digit
 from hlocc.index.expr import Digit, Expr, Index, Level, Within
+from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE, WARPGROUP_SIZE, Target
 from hlocc.tiling.attention.chain import Chain
 from hlocc.tiling.tiles import BUSY_SHARE

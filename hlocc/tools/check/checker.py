@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from hlocc.compiler import Compilation
@@ -18,6 +17,7 @@ from hlocc.passes.pipeline import pipeline
 from hlocc.reference.values import Value
 from hlocc.runtime.executor import Executor, check_runnable
 from hlocc.runtime.host import Host
+from hlocc.support.frozen import frozen
 from hlocc.tools.check.cases import Case, Site
 from hlocc.tools.check.findings import Finding
 from hlocc.tools.check.locating import Departure, Test, locate
@@ -35,7 +35,7 @@ class _Optimised(Compilation):
         return self.module
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Checker:
     options: Options
     device: str

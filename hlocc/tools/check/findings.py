@@ -1,7 +1,6 @@
 """What a check finds, and how that is told."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from hlocc.ir.graph import Instruction, Module
 from hlocc.ir.metadata import op_name, source_location
 from hlocc.ir.ops import Kind
 from hlocc.reference.values import Value, flatten
+from hlocc.support.frozen import frozen
 from hlocc.tools.check.cases import Case, Site
 from hlocc.tools.compare import format_number, format_shape, summary, widened
 from hlocc.tools.reporting import printable
@@ -16,7 +16,7 @@ from hlocc.tools.reporting import printable
 OPERANDS_SHOWN = 8
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Finding:
     site: Site
     event: str  # What the instruction does wrong: "makes a NaN from finite operands".

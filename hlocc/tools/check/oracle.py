@@ -6,7 +6,6 @@ run again with noise, and what that does to each result is what rounding may do.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from hlocc.ir.attrs import Array
 from hlocc.options import Options
 from hlocc.reference.numbers import type_of
+from hlocc.support.frozen import frozen
 from hlocc.tools.check.cases import Case, Endless, step_limit
 from hlocc.tools.check.noise import Noise
 from hlocc.tools.compare import Tolerance, difference, epsilon, first_true, is_inexact, mismatches, widened
@@ -28,7 +28,7 @@ class Mismatch(NamedTuple):
     at: tuple[int, ...] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Allowance:
     tolerance: Tolerance
     flips: int = 0  # How many values may differ outright: an argmax at a near tie, say.

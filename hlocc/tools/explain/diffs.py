@@ -1,10 +1,10 @@
 """What each pass changed."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 from hlocc.ir.graph import Module
 from hlocc.passes.manager import Step
+from hlocc.support.frozen import frozen
 from hlocc.tools.reporting import instruction_count
 
 CONTEXT = 2
@@ -13,7 +13,7 @@ LONGEST_LINE = 600  # Constants and the entry's tuple can take megabytes.
 Line = tuple[str, str]  # The heading of its computation, and its text.
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Change:
     name: str
     summary: str

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from hlocc.diagnostics import InternalError
 from hlocc.ir.graph import Computation
 from hlocc.passes.fusion.reasons import Boundary, Reasons
 from hlocc.passes.fusion.strands import Strands
+from hlocc.support.frozen import frozen
 from hlocc.tools import ptxas
 from hlocc.tools.explain.labels import Labels
 from hlocc.tools.explain.launches import Launch, describe_launches
@@ -20,7 +21,7 @@ from hlocc.tools.explain.memory import Memory, describe_memory
 from hlocc.tools.reporting import instruction_count, printable
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False, slots=False)
 class Explanation:
     compilation: Compilation
 

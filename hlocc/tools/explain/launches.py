@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
 
 from hlocc.compiler import Compilation
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.lowering.launches import launching, memset_byte
+from hlocc.support.frozen import frozen
 from hlocc.tiling import metrics
 from hlocc.tiling.communication import communication
 from hlocc.tiling.cost import LAUNCH_US, estimate, instructions_of
@@ -17,7 +17,7 @@ from hlocc.tools.explain.labels import Labels
 ON_THE_HOST = (Op.CUSTOM_CALL, Op.INFEED, Op.OUTFEED)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Kernel:
     name: str
     blocks: int
@@ -25,7 +25,7 @@ class Kernel:
     shared_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Launch:
     """Bytes, flops and time are those of one run."""
 

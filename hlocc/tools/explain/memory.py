@@ -3,7 +3,6 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Literal
@@ -15,12 +14,13 @@ from hlocc.lowering.chains import Chain, Chains
 from hlocc.lowering.dataflow import Value
 from hlocc.lowering.launches import is_launch
 from hlocc.lowering.schedule import Schedule
+from hlocc.support.frozen import frozen
 from hlocc.tools.explain.labels import Labels
 
 Role = Literal["parameter", "constant", "result", "temporary"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Buffer:
     """A value, for the steps in which it has a buffer to itself. A step is a launch, or the start of a loop."""
 
@@ -34,7 +34,7 @@ class Buffer:
     last: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Memory:
     steps: tuple[str, ...]  # The instruction of each.
     buffers: tuple[Buffer, ...]  # Largest first.

@@ -10,10 +10,11 @@ import pytest
 
 import hlocc as api
 from benchmarks.growing import layers
-from hlocc import compiler, remembered
+from hlocc import compiler
 from hlocc.compiler import Compilation
 from hlocc.diagnostics import Source
 from hlocc.options import Options
+from hlocc.program import cache as program_cache
 from hlocc.target import TARGETS
 from tests.support import ROOT
 
@@ -37,7 +38,7 @@ def parsed(monkeypatch):
 
 
 def entries():
-    return [path for path in remembered.cache_directory().rglob("*") if path.is_file()]
+    return [path for path in program_cache.cache_directory().rglob("*") if path.is_file()]
 
 
 def test_a_text_is_compiled_once_under_any_name(hlocc, tmp_path, parsed):
@@ -79,15 +80,15 @@ def test_no_cache_neither_reads_nor_writes(parsed):
 def test_all_that_decides_a_program_is_in_its_key(monkeypatch):
     source, options = Source("m.hlo", NEGATE), Options()
     executable = Compilation(source, options).executable
-    assert remembered.recall(source, options).executable == executable
-    assert remembered.recall(Source("m.hlo", NEGATE.replace("negate", "abs")), options) is None
+    assert program_cache.recall(source, options).executable == executable
+    assert program_cache.recall(Source("m.hlo", NEGATE.replace("negate", "abs")), options) is None
     for field in fields(Options):
         other = OTHER_OPTIONS.get(field.name, not field.default)
-        assert remembered.recall(source, replace(options, **{field.name: other})) is None, field.name
+        assert program_cache.recall(source, replace(options, **{field.name: other})) is None, field.name
     for fact in ("has_cufft", "_compiler_version"):
         with monkeypatch.context() as patch:
-            patch.setattr(remembered, fact, lambda: "changed")
-            assert remembered.recall(source, options) is None, fact
+            patch.setattr(program_cache, fact, lambda: "changed")
+            assert program_cache.recall(source, options) is None, fact
 
 
 def test_a_damaged_program_is_made_again():

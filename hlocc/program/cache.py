@@ -8,12 +8,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
-from hlocc.cache import cache_directory
 from hlocc.diagnostics import Source
 from hlocc.options import Options, has_cufft
 from hlocc.program.executable import Executable
 from hlocc.program.file import parse_program
-from hlocc.store import Store
+from hlocc.support.store import Store, cache_directory
 
 DEPENDENCIES = ("llvmlite", "ml_dtypes", "numpy")  # The last two compute folded constants.
 FOLDERS = 4  # Few, since an entry must fit its folder's share of the store, and programs are large.
@@ -53,6 +52,6 @@ def _recipe(source: Source, options: Options) -> str:
 def _compiler_version() -> str:
     """It covers hlocc's own code, since a checkout changes between releases."""
     code = sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         code.update(path.read_bytes())
     return " ".join([code.hexdigest(), sys.version, *(import_module(name).__version__ for name in DEPENDENCIES)])

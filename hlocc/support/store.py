@@ -6,15 +6,23 @@ Nothing here can fail a compilation: an entry that is missing, damaged or out of
 import os
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
+
+from hlocc.support.frozen import frozen
 
 SIZE_LIMIT = 512 << 20
 FOLDERS = 64
 
 
-@dataclass(frozen=True, slots=True)
+def cache_directory() -> Path:
+    """The folder of all caches. It may not exist yet."""
+    if chosen := os.environ.get("HLOCC_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hlocc"
+
+
+@frozen
 class Store:
     directory: Path
     size_limit: int = SIZE_LIMIT
