@@ -8,9 +8,10 @@ from dataclasses import replace
 from hlocc.diagnostics import InputError
 from hlocc.program.codec import Malformed, decode, encode
 from hlocc.program.executable import Executable
+from hlocc.program.thunks import Launch, walk
 from hlocc.program.validate import validate
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest.
 MAGIC = "// hlocc program, format "
 CHECKSUM = "// sha256 "
 DATA = "//|"
@@ -22,7 +23,13 @@ def format_program(executable: Executable) -> str:
     data = data.replace(" ", r"\u0020")  # So that no line ends in a space for an editor to trim.
     lines = [DATA + data[start : start + DATA_WIDTH] for start in range(0, len(data), DATA_WIDTH)]
     body = "\n".join([*lines, executable.ptx]).rstrip()
-    return f"{MAGIC}{FORMAT_VERSION}\n{CHECKSUM}{_digest(body)}\n{body}\n"
+    return f"{MAGIC}{_least_format(executable)}\n{CHECKSUM}{_digest(body)}\n{body}\n"
+
+
+def _least_format(executable: Executable) -> int:
+    """A program that needs no newer key is marked so that earlier releases run it too."""
+    launches = [thunk for thunk in walk(executable.thunks) if isinstance(thunk, Launch)]
+    return 2 if any(view.tf32 for launch in launches for view in launch.views) else 1
 
 
 def is_program(text: str) -> bool:
@@ -32,16 +39,17 @@ def is_program(text: str) -> bool:
 
 def parse_program(text: str) -> Executable:
     if not is_program(text):
-        raise InputError(f"this is not a compiled program: its first line would be '{MAGIC}{FORMAT_VERSION}'")
+        raise InputError(f"this is not a compiled program: its first line would start with '{MAGIC.strip()}'")
     first, _, rest = text.replace("\r\n", "\n").lstrip("\ufeff").strip().partition("\n")
     second, _, body = rest.partition("\n")
     version = first.removeprefix(MAGIC)
     if re.fullmatch("[0-9]{1,9}", version) and int(version) > FORMAT_VERSION:
         raise InputError(
-            f"the program has format {version}, and this hlocc reads format {FORMAT_VERSION}:"
+            f"the program has format {version}, and this hlocc reads up to format {FORMAT_VERSION}:"
             " upgrade hlocc, or compile the HLO again"
         )
-    if version != str(FORMAT_VERSION) or not body.isascii() or second != CHECKSUM + _digest(body):
+    is_known = version in map(str, range(1, FORMAT_VERSION + 1))
+    if not is_known or not body.isascii() or second != CHECKSUM + _digest(body):
         raise InputError("the program is truncated or edited: its checksum does not match; compile the HLO again")
     lines = body.split("\n")
     count = next((i for i, line in enumerate(lines) if not line.startswith(DATA)), len(lines))

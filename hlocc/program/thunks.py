@@ -49,6 +49,12 @@ class TensorView:
     dims: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    tf32: bool = False  # Whether its f32 elements are rounded to TF32 as they are copied. New in format 2.
+
+    @property
+    def data_type(self) -> str:
+        """The driver's name for it. A plain copy cares only for the width."""
+        return "TFLOAT32" if self.tf32 else f"UINT{8 * self.element_bytes}"
 
 
 @frozen

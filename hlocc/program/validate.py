@@ -106,7 +106,8 @@ def _is_inside(view: TensorView, reads: tuple[BufferSlice, ...]) -> bool:
     if not (view.read < len(reads) and 1 <= len(view.dims) == len(view.strides) == len(view.box)):
         return False
     last = view.start + sum((size - 1) * stride for size, stride in zip(view.dims, view.strides))
-    is_plain = view.element_bytes in (1, 2, 4) and view.box[0] * view.element_bytes in (32, 64, 128)
+    widths = (4,) if view.tf32 else (1, 2, 4)
+    is_plain = view.element_bytes in widths and view.box[0] * view.element_bytes in (32, 64, 128)
     is_bounded = all(0 < size < 2**31 for size in view.dims + view.box) and max(view.strides) < 2**40
     return is_plain and is_bounded and view.strides[0] == 1 and last < reads[view.read].size // view.element_bytes
 

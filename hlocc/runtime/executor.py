@@ -227,7 +227,7 @@ def _numbered_as_in_file(executable: Executable) -> str:
 def _tensor_map(view: thunks.TensorView, buffer: Pointer) -> TensorMap:
     width = view.element_bytes
     return TensorMap(
-        data_type=f"UINT{8 * width}",
+        data_type=view.data_type,
         base=Pointer(buffer.address + view.start * width, buffer.size - view.start * width, buffer.access),
         dims=view.dims,
         byte_strides=tuple(stride * width for stride in view.strides[1:]),

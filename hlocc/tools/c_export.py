@@ -123,7 +123,7 @@ def _array(array: DeviceArray) -> str:
 
 def _view(view: TensorView) -> str:
     width = view.element_bytes
-    kinds = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * width}", f"CU_TENSOR_MAP_SWIZZLE_{view.box[0] * width}B"
+    kinds = f"CU_TENSOR_MAP_DATA_TYPE_{view.data_type}", f"CU_TENSOR_MAP_SWIZZLE_{view.box[0] * width}B"
     byte_strides = [stride * width for stride in view.strides[1:]] or [0]
     return _row(*kinds, len(view.dims), _row(*view.dims), _row(*byte_strides), _row(*view.box))
 
