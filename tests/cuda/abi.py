@@ -15,6 +15,7 @@ class Status(IntEnum):
     INVALID_DEVICE = 101
     INVALID_CONTEXT = 201
     INVALID_PTX = 218
+    UNSUPPORTED_PTX_VERSION = 222
     INVALID_HANDLE = 400
     ILLEGAL_STATE = 401
     NOT_FOUND = 500
@@ -28,6 +29,7 @@ class Status(IntEnum):
 
 
 MEANINGS = {status: ctypes.create_string_buffer(status.name.lower().replace("_", " ").encode()) for status in Status}
+NEWEST_PTX = (9, 0)  # Of CUDA 13.0.
 MAX_GRID, MAX_BLOCK, MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
 DEFAULT_SHARED_BYTES, OPT_IN_SHARED_BYTES = 48 << 10, 227 << 10
 CACHE_SIZE, CAPABILITY_MAJOR, CAPABILITY_MINOR = 38, 75, 76  # CUdevice_attribute

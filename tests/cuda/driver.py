@@ -6,6 +6,7 @@ To add a function, write a method of its name (without `_v2`) and give `@exporte
 import ctypes
 import itertools
 import math
+import re
 import sys
 import threading
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint8, c_uint32, c_uint64, c_void_p
@@ -238,12 +239,27 @@ class Driver:
     @exported(POINTER(c_void_p), c_char_p, c_uint, POINTER(c_int), POINTER(c_void_p), needs="no capture")
     def cuModuleLoadDataEx(self, module, image, option_count, options, values):
         given = dict(zip(options[:option_count], values[:option_count]))
+
+        def refuse(status, reason):
+            if abi.ERROR_LOG in given:
+                _write_text(given[abi.ERROR_LOG], given[abi.ERROR_LOG_SIZE], reason)
+            raise Refusal(status)
+
+        version = re.search(rb"^\s*\.version\s+(\d+)\.(\d+)", image, re.MULTILINE)
+        if version and (int(version[1]), int(version[2])) > abi.NEWEST_PTX:
+            refuse(Status.UNSUPPORTED_PTX_VERSION, f"Unsupported {version[0].decode().strip()}")
+        target = re.search(rb"^\s*\.target\s+(sm_(\d+)([af]?))", image, re.MULTILINE)
+        if target and not self._runs(int(target[2]), target[3].decode()):
+            refuse(Status.INVALID_PTX, f"PTX for {target[1].decode()} cannot be compiled for sm_{self.capability}")
         try:
             module[0] = self._new(Module(self.simulator.load(image.decode("ascii"))))
         except (Error, UnicodeDecodeError) as error:
-            if abi.ERROR_LOG in given:
-                _write_text(given[abi.ERROR_LOG], given[abi.ERROR_LOG_SIZE], str(error))
-            raise Refusal(Status.INVALID_PTX) from None
+            refuse(Status.INVALID_PTX, str(error))
+
+    def _runs(self, capability, suffix):
+        """PTX runs on its own architecture and later ones: with 'f' only in its family, and with 'a' on no other."""
+        last = {"": math.inf, "f": capability // 10 * 10 + 9, "a": capability}[suffix]
+        return capability <= self.capability <= last
 
     @exported(c_void_p)
     def cuModuleUnload(self, handle):

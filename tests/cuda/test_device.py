@@ -1,7 +1,7 @@
 """The CUDA device, through the real `cuda.bindings`, over the stand-in driver."""
 
 import struct
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
@@ -142,6 +142,24 @@ def test_out_of_memory_says_how_much_is_free(device, driver):
 def test_a_failed_load_shows_the_jit_log(device):
     with pytest.raises(DeviceError, match=r"(?s)CUDA_ERROR_INVALID_PTX.*\n.+"):
         device.load(PTX.replace(".target", ".tarjet"))
+
+
+@pytest.mark.parametrize(
+    ("capability", "target", "runs"),
+    [
+        *[(90, "sm_80", True), (90, "sm_90a", True), (103, "sm_100f", True), (120, "sm_90", True)],
+        *[(90, "sm_120a", False), (80, "sm_86", False), (100, "sm_90a", False), (120, "sm_100f", False)],
+    ],
+)
+def test_ptx_loads_only_on_a_gpu_that_can_run_it(device, driver, capability, target, runs):
+    driver.capability = capability
+    with nullcontext() if runs else pytest.raises(DeviceError, match=f"(?s)CUDA_ERROR_INVALID_PTX.*{target}"):
+        device.load(PTX.replace("sm_90a", target))
+
+
+def test_ptx_newer_than_the_driver_is_refused(device):
+    with pytest.raises(DeviceError, match="CUDA_ERROR_UNSUPPORTED_PTX_VERSION"):
+        device.load(PTX.replace(".version 8.7", ".version 9.1"))
 
 
 def test_a_refused_launch_leaves_the_device_usable(device):

@@ -86,7 +86,7 @@ def resized(name, **sizes):
         ("normalised_last", "sm_90a"),
         ("reshaped_between", "sm_90a"),
         ("repeated_heads", "sm_90a"),
-        ("masked_softmax", "sm_120a"),
+        pytest.param("masked_softmax", "sm_120a", marks=pytest.mark.simulator_only),  # No other GPU runs it.
     ],
 )
 def test_forward_is_one_kernel(name, arch):

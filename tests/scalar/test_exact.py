@@ -193,6 +193,7 @@ def test_operations_assemble(name, arch):
     assemble(ptx, arch)
 
 
+@pytest.mark.simulator_only  # No other GPU runs sm_120a.
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.F16], ids=str)
 def test_mixed_precision_on_the_newest_target(dtype):
     """There LLVM folds a widening into the arithmetic that follows it."""
