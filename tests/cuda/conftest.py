@@ -13,7 +13,7 @@ from tests.cuda.library import has_real_driver, plugged_in
 def driver(monkeypatch):
     """A stand-in H100 behind the real `cuda.bindings`. The test fails if it leaves a handle open."""
     if sys.platform != "linux" or not find_spec("cuda") or not shutil.which("cc"):
-        pytest.skip("the stand-in driver needs Linux, cuda-python and a C compiler")
+        pytest.skip("the stand-in driver needs Linux, cuda-bindings and a C compiler")
     if has_real_driver():
         pytest.skip("a real driver is installed, and a process can hold only one")
     monkeypatch.setattr("hlocc.runtime.cuda.device._contexts", {})

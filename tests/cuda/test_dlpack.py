@@ -218,6 +218,8 @@ def test_narrow_types_scalars_and_empty_arrays(other):
     assert [(x.dtype, x.tolist()) for x in map(np.asarray, results)] == [(x.dtype, x.tolist()) for x in wanted]
     described = [(tensor.code, tensor.bits, tuple(tensor.device)) for _, tensor in map(exported, results)]
     assert described == [(4, 16, (2, 0)), (1, 8, (2, 0)), (0, 32, (2, 0)), (2, 32, (2, 0))]
+    unversioned = results[0].__dlpack__()
+    assert Tensor.from_address(capsule_pointer(unversioned, b"dltensor") - Tensor.data.offset).code == 4
 
 
 @pytest.mark.parametrize("device", ["sim", "reference"])

@@ -32,7 +32,7 @@ def test_through_mpi_in_the_simulator():
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_through_nccl4py_over_the_stand_ins(ranks):
     if sys.platform != "linux" or not (find_spec("nccl") and find_spec("cuda") and shutil.which("cc")):
-        pytest.skip("the stand-in for NCCL needs Linux, nccl4py, cuda-python and a C compiler")
+        pytest.skip("the stand-in for NCCL needs Linux, nccl4py, cuda-bindings and a C compiler")
     if has_real_driver():
         pytest.skip("a real driver is installed, and a process can hold only one")
     assert_all_right(ranks, "stand-in")

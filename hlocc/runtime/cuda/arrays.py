@@ -1,17 +1,21 @@
 """Arrays on the GPU, in and out through DLPack. cuda.core, which is slow to import, handles the capsules."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
 
 from hlocc.diagnostics import InputError
 from hlocc.ir.attrs import Array
+from hlocc.ir.dtypes import DType
 from hlocc.program.signature import ArraySpec
 from hlocc.runtime.cuda.driver import call, cu
 from hlocc.runtime.device import DLPACK_CUDA, LEAST_ALIGNMENT
 from hlocc.support.frozen import frozen
 
 DEFAULT_STREAM = 1  # As DLPack numbers it.
+DLPACK_BFLOAT = 4
+TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # In what a capsule of that name points at.
 
 
 @frozen(eq=False, slots=False)
@@ -54,9 +58,12 @@ class GpuArray:
         from cuda.core.utils import StridedMemoryView
 
         buffer = Buffer.from_handle(self._block.address, self._block.size, owner=self._block)
-        return StridedMemoryView.from_buffer(buffer, self.shape, dtype=_exchanged_type(self._spec)).__dlpack__(
-            **request
-        )
+        is_bfloat = self._spec.dtype is DType.BF16  # Before 1.3.1, cuda.core takes that type in but not out.
+        dtype = np.dtype(np.uint16) if is_bfloat else _exchanged_type(self._spec)
+        capsule = StridedMemoryView.from_buffer(buffer, self.shape, dtype=dtype).__dlpack__(**request)
+        if is_bfloat:
+            _set_type_code(capsule, DLPACK_BFLOAT)
+        return capsule
 
 
 def borrow(array: object, spec: ArraySpec, role: str, ordinal: int) -> Block:
@@ -86,6 +93,13 @@ def _exchanged_type(spec: ArraySpec) -> np.dtype[Any]:
     """Types of a byte or less that NumPy lacks travel as bytes: cuda.core does not know their codes."""
     is_foreign = spec.dtype.bytes == 1 and not hasattr(np, spec.dtype.numpy_name)
     return np.dtype(np.uint8) if is_foreign else spec.dtype.numpy
+
+
+def _set_type_code(capsule: object, code: int) -> None:
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    ctypes.c_uint8.from_address(tensor + TYPE_CODE_OFFSETS[name]).value = code
 
 
 def _as_bytes(spec: ArraySpec) -> str:

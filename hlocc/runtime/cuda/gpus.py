@@ -41,7 +41,7 @@ def find_gpu(ordinal: int = 0) -> Gpu:
     except OSError:
         raise DeviceError(f"no NVIDIA driver was found ({DRIVER_LIBRARY} cannot be loaded)") from None
     if not (find_spec("cuda") and find_spec("cuda.bindings")):
-        raise DeviceError("the package cuda-python is not installed")
+        raise DeviceError("the package cuda-bindings is not installed")
     from hlocc.runtime.cuda.driver import call, cu
 
     call(cu.cuInit, 0, doing="starting the NVIDIA driver")
