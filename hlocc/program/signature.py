@@ -11,6 +11,7 @@ from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Module
 from hlocc.ir.shapes import Shape
 from hlocc.support.frozen import frozen
+from hlocc.support.void import is_void, restored
 
 LISTED = 8  # How many arrays a message names.
 
@@ -56,11 +57,12 @@ def checked_array(given: object, spec: ArraySpec, role: str) -> Array:
     except (TypeError, ValueError) as error:
         raise InputError(f"{role} ('{spec.name}') must be {spec}, but is not an array: {error}") from None
     dtype = spec.dtype.numpy
-    if array.dtype == np.dtype((np.void, dtype.itemsize)):  # How NumPy saves the types that it lacks.
-        array = array.view(dtype)
+    array = restored(array, dtype)
     if array.shape != spec.dims or array.dtype.name != dtype.name:
         found = f"{array.dtype.name}[{','.join(map(str, array.shape))}]"
         cure = f"; convert it with .astype('{dtype.name}')" if array.shape == spec.dims else ""
+        if is_void(array):
+            cure = ", which is how NumPy saves a type that it lacks, such as bfloat16; convert it before saving it"
         raise InputError(f"{role} ('{spec.name}') must be {spec}, but is {found}{cure}")
     return np.asarray(array, dtype, order="C")
 

@@ -19,6 +19,7 @@ from hlocc.ir.dtypes import DTYPES, DType
 from hlocc.program.signature import ArraySpec, check_count, checked_arrays
 from hlocc.support.frozen import frozen
 from hlocc.support.machine import host_memory
+from hlocc.support.void import numpy_lacks
 from hlocc.tools.files import atomic_output, display_name, read_bytes
 
 NUMPY_MAGIC = (b"\x93NUMPY", b"PK")
@@ -94,7 +95,7 @@ def arrays_written(path: str | Path, arrays: Sequence[Array]) -> Iterator[None]:
     """Writes the file at once, but gives it its name only if the block ends well."""
     check_holds(path, len(arrays))
     # NumPy would write some types of ml_dtypes under a name that it cannot read back.
-    portable = [a.view(f"V{a.itemsize}") if a.dtype.type.__module__ == "ml_dtypes" else a for a in arrays]
+    portable = [a.view(f"V{a.itemsize}") if numpy_lacks(a.dtype) else a for a in arrays]
     with atomic_output(path) as file:
         if str(path).endswith(".npy"):
             np.save(file, portable[0])

@@ -11,6 +11,7 @@ from hlocc.ir.dtypes import DTYPES, DType
 from hlocc.program.executable import Executable
 from hlocc.program.thunks import Gemm, walk
 from hlocc.support.frozen import frozen
+from hlocc.support.void import restored
 
 VALUES_SHOWN = 6
 BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in DTYPES.values()}
@@ -89,8 +90,7 @@ def differences(results: Sequence[Array], expected: Sequence[Array], tolerance: 
 
 
 def difference(got: Array, want: Array, tolerance: Tolerance) -> str | None:
-    if want.dtype == np.dtype((np.void, got.itemsize)):  # How NumPy saves the types that it lacks.
-        want = want.view(got.dtype)
+    want = restored(want, got.dtype)
     if format_shape(got) != format_shape(want):
         return f"it is {format_shape(got)}, but {format_shape(want)} is expected"
     bad = mismatches(got, want, tolerance)

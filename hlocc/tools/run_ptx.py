@@ -18,6 +18,7 @@ from hlocc.ir.dtypes import DTYPES, DType
 from hlocc.ir.limits import MAX_ELEMENTS, MAX_RANK
 from hlocc.runtime.device import Access, Argument, Device, KernelCall, Pointer, TensorMap
 from hlocc.support.frozen import frozen
+from hlocc.support.void import numpy_lacks, restored
 from hlocc.target import Dim3
 from hlocc.tools.files import atomic_output, read_text
 
@@ -133,9 +134,8 @@ class PtxLaunch:
         for name, array in arrays.items():
             if not (buffer := self._buffers.get(name)):
                 raise error(f"there is an array '{name}' but no such buffer{suggestion(name, self._buffers)}")
-            dtype = array.dtype.newbyteorder("=")
-            raw = dtype.kind == "V" and dtype.itemsize == buffer.dtype.itemsize
-            if array.shape != buffer.shape or not (raw or dtype in (buffer.dtype, _stored(buffer.dtype))):
+            dtype = restored(array, buffer.dtype).dtype.newbyteorder("=")
+            if array.shape != buffer.shape or dtype not in (buffer.dtype, _stored(buffer.dtype)):
                 wanted, found = (f"{x.dtype}{list(x.shape)}" for x in (buffer, array))
                 raise error(f"the buffer '{name}' is {wanted}, but its array is {found}")
         for name, buffer in self._buffers.items():
@@ -175,7 +175,7 @@ def write_buffers(path: str, arrays: Mapping[str, Array]) -> None:
 
 def _stored(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Types that NumPy lacks are kept in files as unsigned integers."""
-    return np.dtype(f"u{dtype.itemsize}") if dtype.type.__module__ == "ml_dtypes" else dtype
+    return np.dtype(f"u{dtype.itemsize}") if numpy_lacks(dtype) else dtype
 
 
 def _argument(parameter: _Object, pointers: Mapping[str, Pointer]) -> Argument:
