@@ -73,22 +73,33 @@ class Term:
     def transpose(self, order: Iterable[int]) -> "Term":
         return Term(build.transpose(self.node, order))
 
+    def reverse(self, *axes: int) -> "Term":
+        return Term(build.reverse(self.node, axes))
+
+    def pad(self, axis: int, low: int, high: int) -> "Term":
+        """With zeros."""
+        return Term(build.pad_along(self.node, self.lift(0).node, axis, low, high))
+
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "Term":
         return Term(build.slice_along(self.node, axis, start, stop, step))
 
+    def window(self, axis: int, start: "Term", size: int) -> "Term":
+        """A slice whose start is known only at run time."""
+        sizes = (*self.dims[:axis], size, *self.dims[axis + 1 :])
+        return Term(build.dynamic_slice(self.node, self._starts(axis, start), sizes))
+
+    def with_window(self, axis: int, start: "Term", value: "Term") -> "Term":
+        """With `value` as what `window` gives."""
+        return Term(build.dynamic_update_slice(self.node, value.node, self._starts(axis, start)))
+
     def at(self, axis: int, index: "int | Term") -> "Term":
         """One position along a dimension, which is dropped."""
-        if isinstance(index, int):
-            part = self.slice(axis, index, index + 1)
-        else:
-            sizes = (*self.dims[:axis], 1, *self.dims[axis + 1 :])
-            part = Term(build.dynamic_slice(self.node, self._starts(axis, index), sizes))
+        part = self.slice(axis, index, index + 1) if isinstance(index, int) else self.window(axis, index, 1)
         return part.reshape(self.dims[:axis] + self.dims[axis + 1 :])
 
     def updated(self, axis: int, index: "Term", value: "Term") -> "Term":
         """With `value` as what `at` gives."""
-        update = value.reshape((*self.dims[:axis], 1, *self.dims[axis + 1 :]))
-        return Term(build.dynamic_update_slice(self.node, update.node, self._starts(axis, index)))
+        return self.with_window(axis, index, value.reshape((*self.dims[:axis], 1, *self.dims[axis + 1 :])))
 
     def _starts(self, axis: int, index: "Term") -> list[Instruction]:
         zero = build.constant(0, index.dtype)
@@ -96,6 +107,12 @@ class Term:
 
     def sum(self, dimensions: Iterable[int]) -> "Term":
         return Term(build.reduce_sum(self.node, dimensions))
+
+    def reduce(self, op: Op, initial: complex, dimensions: Iterable[int]) -> "Term":
+        return Term(build.reduce(self.node, self.lift(initial).node, dimensions, build.reducer(op, self.dtype)))
+
+    def __abs__(self) -> "Term":
+        return self.apply(Op.ABS)
 
     def __neg__(self) -> "Term":
         return self.apply(Op.NEGATE)

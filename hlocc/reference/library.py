@@ -12,7 +12,7 @@ from hlocc.diagnostics import CompileError
 from hlocc.ir.attrs import Array, Convolution, CustomCall, Dot, TopK, TriangularSolve
 from hlocc.ir.graph import Instruction
 from hlocc.ir.shapes import Shape
-from hlocc.reference import contractions, numerical
+from hlocc.reference import contractions, numerical, solver_calls
 from hlocc.reference.movement import along
 from hlocc.reference.numbers import widest
 from hlocc.reference.reductions import top_k
@@ -139,14 +139,6 @@ def _triangular_solve(node: Instruction, a: Array, b: Array) -> list[Array]:
     return [numerical.triangular_solve(a, b, how)]
 
 
-def _permutation(node: Instruction, swaps: Array) -> list[Array]:
-    """The order of the rows after LU's swaps, which here count from 0."""
-    orders = np.tile(np.arange(node.shape.dims[-1]), (*swaps.shape[:-1], 1))
-    for (*at, j), other in np.ndenumerate(swaps):
-        orders[*at, [j, other]] = orders[*at, [other, j]]
-    return [orders]
-
-
 def _top_k(node: Instruction, x: Array) -> Sequence[Array]:
     return top_k(x, TopK(node.shape.elements[0].dims[-1]))
 
@@ -173,6 +165,7 @@ _IDENTITIES = (
 # Each gives a call's leading results. The others are workspaces and status codes, and are zeros.
 CALLS: dict[str, Callable[..., Sequence[Array]]] = {
     **dict.fromkeys(_IDENTITIES, lambda _, *arrays: arrays),
+    **solver_calls.CALLS,
     "AllocateBuffer": lambda _: [],
     "PadToStatic": _pad_to_static,
     "SliceToDynamic": _slice_to_dynamic,
@@ -188,9 +181,6 @@ CALLS: dict[str, Callable[..., Sequence[Array]]] = {
     "__cudnn$convForward": _convolution,
     "__cusolver$cholesky": _cholesky,
     "__gpu$TopK": _top_k,
-    "cu_lu_pivots_to_permutation": _permutation,
-    "cusolver_getrf_ffi": lambda _, a: numerical.lu(a),
-    "cusolver_potrf_ffi": _cholesky,
     "xla.gpu.ext.cub_sort_keys": _radix_sort,
     "xla.gpu.ext.cub_sort_pairs": _radix_sort,
 }

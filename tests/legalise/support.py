@@ -7,6 +7,7 @@ from hlocc.ir.ops import Kind, Op
 from hlocc.ir.verifier import verify
 from hlocc.options import Options
 from hlocc.passes.legalise import LEGALISING
+from hlocc.passes.legalise.linear_algebra import matrices
 from hlocc.passes.manager import run_passes
 from hlocc.reference.evaluator import evaluate
 from hlocc.syntax.parser import parse_module
@@ -118,3 +119,10 @@ def assert_legalises(entry, computations="", *, tolerance=0.0, **given):
     after, inputs = legalised(module), inputs_for(module, given)
     assert_close(evaluate(after, inputs), evaluate(module, inputs), tolerance)
     return after
+
+
+def shrink_blocks(monkeypatch, block_bytes):
+    """So that small matrices take several blocks, panels of two levels and several stages."""
+    monkeypatch.setattr(matrices, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(matrices, "MIN_PANEL_WIDTH", 2)
+    monkeypatch.setattr(matrices, "MIN_STAGE_BLOCKS", 2)

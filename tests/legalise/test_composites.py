@@ -6,10 +6,17 @@ import numpy as np
 import pytest
 
 from hlocc.ir.ops import Op
-from hlocc.passes.legalise import linear_algebra
 from hlocc.passes.legalise.scans import scan_as_loop
 from hlocc.reference.evaluator import evaluate, evaluate_instruction
-from tests.legalise.support import assert_close, assert_legalises, inputs_for, legalised, module_of, nodes
+from tests.legalise.support import (
+    assert_close,
+    assert_legalises,
+    inputs_for,
+    legalised,
+    module_of,
+    nodes,
+    shrink_blocks,
+)
 
 BOOLEANS = ("true", "false")
 
@@ -53,9 +60,10 @@ def test_select_and_scatter_sums_in_its_own_type_from_a_narrower_initial_value()
     np.testing.assert_allclose(result, [0.5, 100.8, 0.5], rtol=1e-6)
 
 
-@pytest.fixture(params=[128, 2], ids=["one_block", "several_blocks"])
+@pytest.fixture(params=[False, True], ids=["one_block", "several_blocks"])
 def block(request, monkeypatch):
-    monkeypatch.setattr(linear_algebra, "BLOCK", request.param)
+    if request.param:
+        shrink_blocks(monkeypatch, 32)
 
 
 def matrices(dtype, dims):

@@ -4,9 +4,10 @@ from hlocc.ir import attrs
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.rewrite import Rewrite
-from hlocc.passes.legalise import batch_norms, dots, linear_algebra, pooling, random_numbers
+from hlocc.passes.legalise import batch_norms, dots, pooling, random_numbers
 from hlocc.passes.legalise.driver import expanding, zeros
 from hlocc.passes.legalise.empty import holds_nothing
+from hlocc.passes.legalise.linear_algebra.calls import expand_cholesky, expand_triangular_solve
 from hlocc.passes.legalise.scans import scan_as_loop
 
 
@@ -20,14 +21,14 @@ _EXPANSIONS: dict[Op, Rewrite] = {
     Op.BATCH_NORM_GRAD: batch_norms.gradient,
     Op.BATCH_NORM_INFERENCE: batch_norms.inference,
     Op.BATCH_NORM_TRAINING: batch_norms.training,
-    Op.CHOLESKY: linear_algebra.cholesky,
+    Op.CHOLESKY: expand_cholesky,
     Op.RAGGED_DOT: dots.ragged_dot,
     Op.RNG: random_numbers.rng,
     Op.RNG_BIT_GENERATOR: random_numbers.bit_generator,
     Op.SCALED_DOT: dots.scaled_dot,
     Op.SCAN: _scan,
     Op.SELECT_AND_SCATTER: pooling.select_and_scatter,
-    Op.TRIANGULAR_SOLVE: linear_algebra.triangular_solve,
+    Op.TRIANGULAR_SOLVE: expand_triangular_solve,
 }
 
 

@@ -9,8 +9,10 @@ from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
-from hlocc.passes.legalise import linear_algebra, vendor_calls
+from hlocc.passes.legalise import vendor_calls
+from hlocc.passes.legalise.backend_config import MalformedCall
 from hlocc.passes.legalise.driver import expanding, packed_like, zeros
+from hlocc.passes.legalise.linear_algebra import calls as solver_calls
 
 # A reader gives a call's leading results. Any others are workspaces and status codes, for which zeros will do.
 Reader = Callable[[Instruction], list[Instruction]]
@@ -43,11 +45,6 @@ def _radix_sort(node: Instruction) -> list[Instruction]:
     return build.elements(build.sort(node.operands, keys.rank - 1, comparator))
 
 
-def _potrf(node: Instruction) -> list[Instruction]:
-    lower = re.search(r"lower\s*=\s*true", node.extra("backend_config") or "")
-    return [build.make(Op.CHOLESKY, node.operands, attrs.Cholesky(bool(lower)))]
-
-
 def _pad_to_static(node: Instruction) -> list[Instruction]:
     (padded,) = (original,) = node.operands
     for d, bound in enumerate(original.shape.dims):
@@ -63,7 +60,9 @@ def _slice_to_dynamic(node: Instruction) -> list[Instruction]:
     return [result]
 
 
-READERS: dict[str, Reader] = dict.fromkeys(_ANNOTATIONS, _identity) | {
+READERS: dict[str, Reader] = {
+    **dict.fromkeys(_ANNOTATIONS, _identity),
+    **solver_calls.READERS,
     "AllocateBuffer": lambda node: [],
     "PadToStatic": _pad_to_static,
     "SliceToDynamic": _slice_to_dynamic,
@@ -79,9 +78,6 @@ READERS: dict[str, Reader] = dict.fromkeys(_ANNOTATIONS, _identity) | {
     "__cudnn$convForward": vendor_calls.convolution,
     "__cusolver$cholesky": vendor_calls.cholesky,
     "__gpu$TopK": _top_k,
-    "cu_lu_pivots_to_permutation": linear_algebra.permutation_of_swaps,
-    "cusolver_getrf_ffi": linear_algebra.lu,
-    "cusolver_potrf_ffi": _potrf,
     "xla.gpu.ext.cub_sort_keys": _radix_sort,
     "xla.gpu.ext.cub_sort_pairs": _radix_sort,
 }
@@ -89,12 +85,14 @@ READERS: dict[str, Reader] = dict.fromkeys(_ANNOTATIONS, _identity) | {
 
 def _read(node: Instruction) -> Instruction | None:
     """Nothing has verified a custom call. One in a form that its reader does not know stays an unknown call."""
-    reader = READERS.get(node.attrs_as(attrs.CustomCall).custom_call_target)
-    if reader is None:
+    target = node.attrs_as(attrs.CustomCall).custom_call_target
+    if target not in READERS:
         return None
     try:
-        results = reader(node)
-    except (CompileError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        results = READERS[target](node)
+    except MalformedCall as reason:
+        raise CompileError(node.span, f"'{node.name}' is not a valid call of '{target}': {reason}") from None
+    except (CompileError, ArithmeticError, LookupError, ValueError):
         return None
     declared = node.shape.elements if node.shape.is_tuple else (node.shape,)
     if len(results) > len(declared) or not all(x.shape.compatible(shape) for x, shape in zip(results, declared)):

@@ -1,11 +1,9 @@
 """What XLA's calls to cuBLAS, cuDNN and cuSOLVER compute. Much of it is said only in the JSON of `backend_config`."""
 
-import json
 import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import ml_dtypes
 
@@ -16,9 +14,8 @@ from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
 from hlocc.ir.term import Term
+from hlocc.passes.legalise.backend_config import JsonConfig
 from hlocc.passes.legalise.types import working_type
-
-Config = dict[str, Any]
 
 _ACTIVATIONS: dict[str, Callable[[Term], Term]] = {
     "elu": lambda x: x.where(x > 0, x.apply(Op.EXPM1)),
@@ -31,13 +28,6 @@ _ACTIVATIONS: dict[str, Callable[[Term], Term]] = {
     "tanh": lambda x: x.apply(Op.TANH),
 }
 _CUDNN_MODES = ("kNone", "kSigmoid", "kRelu", "kRelu6", "kReluX", "kTanh", "kBandPass", "kElu", "kLeakyRelu")
-
-
-def _config(node: Instruction, section: str = "") -> Config:
-    """Older dumps quote the JSON, and have no sections."""
-    config = json.loads(node.extra("backend_config") or "{}")
-    config = json.loads(config) if isinstance(config, str) else config
-    return dict(config.get(section, config))
 
 
 def _times(x: Term, factor: complex) -> Term:
@@ -54,13 +44,16 @@ def _narrowed(x: Term, dtype: DType) -> Instruction:
     return x.to(dtype).node
 
 
-def _dot_attrs(config: Config) -> attrs.Dot:
-    def dimensions(key: str) -> Ints:
-        return tuple(map(int, config["dot_dimension_numbers"].get(f"{key}_dimensions", ())))
+def _dot_attrs(config: JsonConfig) -> attrs.Dot:
+    if "dot_dimension_numbers" not in config.fields:
+        raise ValueError("no dimension numbers")
 
-    precision = config.get("precision_config", {})
-    names = tuple(name.lower() for name in precision.get("operand_precision", ()))
-    algorithm = precision.get("algorithm", "ALG_UNSET").lower().removeprefix("alg_")
+    def dimensions(key: str) -> Ints:
+        return tuple(map(int, config.section("dot_dimension_numbers").words(f"{key}_dimensions")))
+
+    precision = config.section("precision_config")
+    names = tuple(name.lower() for name in precision.words("operand_precision"))
+    algorithm = precision.word("algorithm", "ALG_UNSET").lower().removeprefix("alg_")
     return attrs.Dot(
         dimensions("lhs_batch"),
         dimensions("lhs_contracting"),
@@ -83,13 +76,13 @@ def _along_minor_dimensions(bias: Term, result: Shape) -> Term:
 
 def matmul(node: Instruction) -> list[Instruction]:
     """`activation(alpha a b + beta c + bias)`. With f8 come scalars that scale a, b and, last, the result."""
-    config, (result, *others) = _config(node, "gemm_backend_config"), node.shape.arrays()
+    config, (result, *others) = JsonConfig.of(node, "gemm_backend_config"), node.shape.arrays()
     dtype = result.dtype if result.dtype.is_integer else working_type(result.dtype)
     lhs, rhs, *rest = node.operands
     scales = [Term(x).to(dtype) for x in rest if x.shape.is_scalar()]
     addends = [x for x in rest if not x.shape.is_scalar()]
-    epilogue = set(config.get("epilogue", "DEFAULT").lower().split("_")) - {"default"}
-    real, imaginary, beta = (float(config.get(key, 0)) for key in ("alpha_real", "alpha_imag", "beta"))
+    epilogue = set(config.word("epilogue", "DEFAULT").lower().split("_")) - {"default"}
+    real, imaginary, beta = (config.number(key) for key in ("alpha_real", "alpha_imag", "beta"))
     if len(addends) != bool(beta) + ("bias" in epilogue):
         raise ValueError("operands of unknown roles, such as block scales")
 
@@ -107,7 +100,7 @@ def matmul(node: Instruction) -> list[Instruction]:
     results = [_narrowed(activated * scales[-1] if scales[2:] else activated, result.dtype)]
     if "aux" in epilogue:
         results.append(total.to(others[0].dtype).node)
-    if config.get("damax_output"):
+    if config.flag("damax_output"):
         magnitudes, maximum = activated.apply(Op.ABS).node, build.reducer(Op.MAXIMUM, dtype)
         results.append(build.reduce(magnitudes, total.lift(0).node, range(total.rank), maximum))
     return results
@@ -125,21 +118,21 @@ def _forward(node: Instruction) -> attrs.Convolution:
 def _convolved(node: Instruction, lhs: Instruction, rhs: Instruction, how: attrs.Convolution) -> Term:
     sums = DType.S32 if lhs.shape.dtype.is_integer else working_type(lhs.shape.dtype)
     total = Term(build.convolution(lhs, rhs, how, sums)).to(working_type(sums))
-    return _times(total, float(_config(node, "cudnn_conv_backend_config").get("conv_result_scale", 1)))
+    return _times(total, JsonConfig.of(node, "cudnn_conv_backend_config").number("conv_result_scale", 1))
 
 
 def convolution(node: Instruction) -> list[Instruction]:
     """`activation(scale convolution + side_scale side + bias)`, where the last two are optional."""
     (lhs, rhs, *addends), how = node.operands, _forward(node)
-    config, total = _config(node, "cudnn_conv_backend_config"), _convolved(node, lhs, rhs, how)
+    config, total = JsonConfig.of(node, "cudnn_conv_backend_config"), _convolved(node, lhs, rhs, how)
     for side in addends[1:]:
-        total += _times(Term(side).to(total.dtype), float(config.get("side_input_scale", 0)))
+        total += _times(Term(side).to(total.dtype), config.number("side_input_scale"))
     for bias in addends[:1]:
         total += Term(bias).to(total.dtype).broadcast(total.dims, how.dim_labels.result[1:2])
-    mode = str(config.get("activation_mode", "kNone"))
+    mode = config.word("activation_mode", "kNone")
     mode = _CUDNN_MODES[int(mode)] if mode.isdigit() else mode
     if mode == "kLeakyRelu":
-        total = total.where(total > 0, total * float(config.get("leakyrelu_alpha", 0)))
+        total = total.where(total > 0, total * config.number("leakyrelu_alpha"))
     else:
         total = _ACTIVATIONS[mode[1:].lower()](total)
     return [_narrowed(total, node.shape.arrays()[0].dtype)]
@@ -188,11 +181,11 @@ def filter_gradient(node: Instruction) -> list[Instruction]:
 
 def cholesky(node: Instruction) -> list[Instruction]:
     (matrix,) = node.operands
-    return [build.make(Op.CHOLESKY, [matrix], attrs.Cholesky(bool(_config(node).get("lower"))))]
+    return [build.make(Op.CHOLESKY, [matrix], attrs.Cholesky(JsonConfig.of(node).flag("lower")))]
 
 
 def triangular_solve(node: Instruction) -> list[Instruction]:
-    config = _config(node)
-    left_side, lower, unit_diagonal = (bool(config.get(key)) for key in ("left_side", "lower", "unit_diagonal"))
-    how = attrs.TriangularSolve(left_side, lower, unit_diagonal, config.get("transpose_a", "NO_TRANSPOSE"))
+    config = JsonConfig.of(node)
+    left_side, lower, unit_diagonal = (config.flag(key) for key in ("left_side", "lower", "unit_diagonal"))
+    how = attrs.TriangularSolve(left_side, lower, unit_diagonal, config.word("transpose_a", "NO_TRANSPOSE"))
     return [build.make(Op.TRIANGULAR_SOLVE, node.operands, how)]
