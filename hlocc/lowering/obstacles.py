@@ -3,6 +3,9 @@
 from hlocc.ir.attrs import CustomCall, Literal
 from hlocc.ir.graph import Instruction, Module
 from hlocc.program.obstacles import elided_constant, unhandled_call
+from hlocc.reference.host_routines import HANDLERS
+
+ON_THE_HOST = "eig and schur run on the host, in NumPy: the device waits while their matrices are copied and solved"
 
 
 def elided_constants(module: Module) -> list[Instruction]:
@@ -16,5 +19,6 @@ def warnings(module: Module) -> list[str]:
     for computation in module.computations:
         for node in computation.instructions:
             if isinstance(node.attrs, CustomCall):
-                places.setdefault(unhandled_call(node.attrs.custom_call_target), node.span)
+                target = node.attrs.custom_call_target
+                places.setdefault(ON_THE_HOST if target in HANDLERS else unhandled_call(target), node.span)
     return [span.report(message, "warning") if span else f"warning: {message}" for message, span in places.items()]

@@ -150,37 +150,41 @@ def _on_host(node: Instruction, a: Array) -> list[Array]:
     return host_routines.HANDLERS[_target(node)](a)
 
 
-# A * stands for each of LAPACK's letters for the types.
+# Brackets hold LAPACK's letters for the types.
 _SPELLINGS: dict[str, Call] = {
-    "cusolver_potrf_ffi lapack_*potrf_ffi": lambda node, a: [numerical.cholesky(a, _is_lower(node))],
+    "cusolver_potrf_ffi lapack_[sdcz]potrf_ffi": lambda node, a: [numerical.cholesky(a, _is_lower(node))],
     "cu_cholesky_update_ffi": _for_each(lambda _, upper, vector: [factorisations.cholesky_update(upper, vector)]),
-    "lapack_*trsm_ffi": _trsm,
-    "cusolver_getrf_ffi lapack_*getrf_ffi": lambda _, a: numerical.lu(a),
+    "lapack_[sdcz]trsm_ffi": _trsm,
+    "cusolver_getrf_ffi lapack_[sdcz]getrf_ffi": lambda _, a: numerical.lu(a),
     "LuDecomposition": _for_each(_lu_decomposition),
     "cu_lu_pivots_to_permutation": _for_each(lambda node, swaps: [_order(swaps, node.shape.dims[-1])], rank=1),
-    "Qr cusolver_geqrf_ffi lapack_*geqrf_ffi": _for_each(lambda _, a: factorisations.qr(a)),
-    "cuhybrid_geqp3 lapack_*geqp3_ffi": _for_each(lambda _, a, leading: factorisations.pivoted_qr(a, leading)),
-    "ProductOfElementaryHouseholderReflectors cusolver_orgqr_ffi lapack_*orgqr_ffi lapack_*ungqr_ffi": _for_each(
-        _orgqr
-    ),
-    "cusolver_ormqr_ffi lapack_*ormqr_ffi lapack_*unmqr_ffi": _for_each(_ormqr),
-    "lapack_*gehrd_ffi": _for_each(_gehrd),
-    "cusolver_sytrd_ffi lapack_*sytrd_ffi lapack_*hetrd_ffi": _for_each(
+    "Qr cusolver_geqrf_ffi lapack_[sdcz]geqrf_ffi": _for_each(lambda _, a: factorisations.qr(a)),
+    "cuhybrid_geqp3 lapack_[sdcz]geqp3_ffi": _for_each(lambda _, a, leading: factorisations.pivoted_qr(a, leading)),
+    "ProductOfElementaryHouseholderReflectors": _for_each(_orgqr),
+    "cusolver_orgqr_ffi lapack_[sd]orgqr_ffi lapack_[cz]ungqr_ffi": _for_each(_orgqr),
+    "cusolver_ormqr_ffi lapack_[sd]ormqr_ffi lapack_[cz]unmqr_ffi": _for_each(_ormqr),
+    "lapack_[sdcz]gehrd_ffi": _for_each(_gehrd),
+    "cusolver_sytrd_ffi lapack_[sd]sytrd_ffi lapack_[cz]hetrd_ffi": _for_each(
         lambda node, a: factorisations.tridiagonal(a, _is_lower(node))
     ),
-    "Eigh cusolver_syevd_ffi lapack_*syevd_ffi lapack_*heevd_ffi": _for_each(
+    "Eigh cusolver_syevd_ffi lapack_[sd]syevd_ffi lapack_[cz]heevd_ffi": _for_each(
         lambda node, a: factorisations.eigh(a, _is_lower(node))
     ),
-    "lapack_*gesdd_ffi lapack_*gesvd_ffi": _for_each(_lapack_svd),
+    "lapack_[sdcz]gesdd_ffi lapack_[sdcz]gesvd_ffi": _for_each(_lapack_svd),
     "cusolver_gesvd_ffi cusolver_gesvdj_ffi cusolver_gesvdp_ffi": _for_each(_cusolver_svd),
-    "cusparse_gtsv2_ffi lapack_*gtsv_ffi": _for_each(_gtsv, rank=1),
+    "cusparse_gtsv2_ffi lapack_[sdcz]gtsv_ffi": _for_each(_gtsv, rank=1),
     "cu_tridiagonal_solve_perturbed tridiagonal_solve_perturbed_ffi": _for_each(_perturbed_gtsv, rank=1),
     "cusolver_syrk_ffi": _syrk,
     "cpu_csr_sparse_dense_ffi": _csr_times_dense,
-    "cusolver_geev_ffi cuhybrid_eig_real cuhybrid_eig_comp lapack_*geev_ffi": _for_each(_geev),
-    "lapack_*gees_ffi": _for_each(_gees),
+    "cusolver_geev_ffi cuhybrid_eig_real cuhybrid_eig_comp lapack_[sdcz]geev_ffi": _for_each(_geev),
+    "lapack_[sdcz]gees_ffi": _for_each(_gees),
     " ".join(host_routines.HANDLERS): _on_host,
 }
-CALLS = {
-    name.replace("*", kind): call for names, call in _SPELLINGS.items() for name in names.split() for kind in "sdcz"
-}
+
+
+def _spelt_out(name: str) -> list[str]:
+    start, *rest = re.split(r"[\[\]]", name)
+    return [start + letter + rest[1] for letter in rest[0]] if rest else [name]
+
+
+CALLS = {target: call for names, call in _SPELLINGS.items() for name in names.split() for target in _spelt_out(name)}

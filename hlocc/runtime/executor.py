@@ -32,7 +32,7 @@ def check_runnable(executable: Executable, host: Host) -> None:
     if executable.elided:
         raise InputError(elided_constant(executable.elided[0]))
     for thunk in thunks.walk(executable.thunks):
-        if isinstance(thunk, thunks.HostCall) and thunk.target not in host.custom_calls:
+        if isinstance(thunk, thunks.HostCall) and not host.handles(thunk.target):
             raise InputError(unhandled_call(thunk.target))
         if isinstance(thunk, thunks.Transfer) and thunk.pairs is None:
             raise InputError(f"'{thunk.label}' ({thunk.end}) needs the host program that it was exported from")

@@ -8,6 +8,7 @@ from typing import Any
 from hlocc.diagnostics import InputError
 from hlocc.ir.attrs import Array
 from hlocc.program.signature import ArraySpec, checked_array
+from hlocc.reference.host_routines import HANDLERS
 from hlocc.support.frozen import frozen
 
 Handler = Callable[..., Any]  # From a custom call's operands to its result, or a list of its results.
@@ -52,8 +53,12 @@ class Host:
         if self.outfeed is not None:
             _call("the outfeed callback", self.outfeed, arrays)
 
+    def handles(self, target: str) -> bool:
+        return target in self.custom_calls or target in HANDLERS
+
     def handle(self, target: str, *operands: Array) -> list[Any]:
-        returned = _call(f"the handler of '{target}'", self.custom_calls[target], *operands)
+        handler = self.custom_calls[target] if target in self.custom_calls else HANDLERS[target]
+        returned = _call(f"the handler of '{target}'", handler, *operands)
         if isinstance(returned, list | tuple):
             return list(returned)
         return [] if returned is None else [returned]

@@ -8,6 +8,7 @@ import pytest
 
 from hlocc import CompileError
 from hlocc.passes.legalise.custom_calls import READERS
+from hlocc.reference.host_routines import HANDLERS
 from hlocc.reference.library import CALLS
 from tests.legalise.support import assert_legalises
 from tests.legalise.test_custom_calls import call as entry_calling
@@ -73,7 +74,7 @@ def test_convolution_gradients_are_adjoint():
 
 
 def test_every_call_that_the_compiler_reads_is_known():
-    assert CALLS.keys() == READERS.keys()
+    assert CALLS.keys() == READERS.keys() | HANDLERS.keys()
 
 
 def test_an_f8_result_saturates():
