@@ -23,7 +23,7 @@ COMMANDS = {
     "compile": "Compile HLO text to a program, or show a stage of that.",
     "run": "Run HLO text or a compiled program.",
     "dump-passes": "Show the module after each pass that changed it.",
-    "check": "Find the first NaN, or where a result departs from the reference.",
+    "check": "Find the NaN that reaches a result, or a departure from the reference.",
     "explain": "Show where time and memory go, and why kernels were not fused.",
     "bench": "Time HLO on the GPU, beside XLA where JAX is installed.",
     "import": "Turn StableHLO or a binary HLO proto into HLO text.",

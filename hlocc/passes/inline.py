@@ -7,6 +7,7 @@ import numpy as np
 from hlocc.diagnostics import CompileError
 from hlocc.ir.attrs import Dims, Literal, TupleIndex
 from hlocc.ir.graph import Computation, Instruction, Module
+from hlocc.ir.metadata import called_from, has_source, metadata_chain
 from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
 from hlocc.options import Options
@@ -64,7 +65,7 @@ class _Flattener:
     def flatten(self, computation: Computation) -> Computation:
         if Op.ASYNC_DONE not in computation.ops and not any(map(self._changes, computation.callers)):
             return computation
-        stack = [self._copy(computation, computation.parameters, None)]
+        stack = [self._copy(computation, computation.parameters, ())]
         result = None
         while stack:
             try:
@@ -73,7 +74,7 @@ class _Flattener:
                 stack.pop()
                 result = finished.value
             else:
-                stack.append(self._copy(call.caller.calls[0], call.arguments, call.caller.extra("metadata")))
+                stack.append(self._copy(call.caller.calls[0], call.arguments, metadata_chain(call.caller)))
                 result = None
         assert result
         return computation.ending_in(result, self.effects)
@@ -81,14 +82,17 @@ class _Flattener:
     def _changes(self, caller: Instruction) -> bool:
         return caller.op in WRAPPERS or any(self.flat[c] is not c for c in caller.calls)
 
-    def _copy(self, computation: Computation, arguments: Sequence[Instruction], metadata: str | None) -> _Copying:
-        new = dict(zip(computation.parameters, arguments))
+    def _copy(self, computation: Computation, arguments: Sequence[Instruction], calls: tuple[str, ...]) -> _Copying:
+        """`calls` is the metadata of those that lead here, innermost first."""
+        new, has_lines = dict(zip(computation.parameters, arguments)), any(map(has_source, calls))
         for original in computation.instructions:
             if original in new:
                 continue
             node = relink(original, new)
-            if metadata and not node.extra("metadata"):
-                node = node.with_extra("metadata", metadata)
+            if calls and not node.extra("metadata"):
+                node = node.with_extra("metadata", calls[0])
+            if has_lines:
+                node = called_from(node, calls)
             if node.op in (Op.CALL, Op.FUSION):
                 node = yield _Call(node, node.operands)
             elif node.op in (Op.ASYNC_START, Op.ASYNC_UPDATE):

@@ -21,7 +21,7 @@ from hlocc.support.frozen import frozen
 from hlocc.tools.check.cases import Case, Site
 from hlocc.tools.check.findings import Finding
 from hlocc.tools.check.locating import Departure, Test, locate
-from hlocc.tools.check.nonfinite import first_nonfinite
+from hlocc.tools.check.nonfinite import nonfinite_findings
 from hlocc.tools.check.oracle import Mismatch, Oracle
 from hlocc.tools.check.shrinking import shrink
 from hlocc.tools.compare import Tolerance
@@ -43,10 +43,14 @@ class Checker:
     progress: Callable[[str], None]
 
     def findings(self, case: Case) -> Iterator[Finding]:
-        """The first NaN or infinity, and then the first departure from the reference."""
+        """The NaNs and infinities that reach a result, the first departure from the reference, and the harmless."""
         self.progress("evaluating the reference")
-        if finding := first_nonfinite(case):
-            yield finding
+        made = nonfinite_findings(case)
+        yield from (finding for finding in made if not finding.is_harmless)
+        yield from self._departures(case)
+        yield from (finding for finding in made if finding.is_harmless)
+
+    def _departures(self, case: Case) -> Iterator[Finding]:
         oracle, steps = self._oracle(case), list[Step]()
         compilation = Compilation(case.module, self.options, steps.append, self.progress, verify_each=True)
         optimised = compilation.optimised

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hlocc.ir.graph import Instruction, Module
-from hlocc.ir.metadata import op_name, source_location
+from hlocc.ir.metadata import op_name, user_frames
 from hlocc.ir.ops import Kind
 from hlocc.reference.values import Value, flatten
 from hlocc.support.frozen import frozen
@@ -24,23 +24,28 @@ class Finding:
     at: tuple[int, ...] | None  # The first of them.
     reproducer: Callable[[], Case]
     culprit: str = ""  # The part of hlocc that is to blame.
+    reach: str = ""  # The results that a NaN or an infinity gets to.
+    is_harmless: bool = False
 
 
 def format_finding(finding: Finding, module: Module) -> str:
     node, operands, iterations = finding.site
-    place = ", ".join(filter(None, [source_location(module, node), op_name(node)]))
+    frames = user_frames(module, node)
     rows = [
-        ("source", place),
+        ("source", ", ".join(filter(None, [*(frame.place for frame in frames[:1]), op_name(node)]))),
+        *(("called by", str(frame)) for frame in frames[1:]),
         ("loop", ", then ".join(f"iteration {iteration}" for iteration in iterations)),
         ("result", finding.values),
         *(
             (f"operand {i}", f"{operand.name}: {_operand(node, value, finding.at)}")
             for i, (operand, value) in enumerate(zip(node.operands[:OPERANDS_SHOWN], operands))
         ),
+        ("reaches", finding.reach),
         ("to blame", finding.culprit),
     ]
     headline = f"{node.op} '{node.name}' {finding.event}"
-    lines = [node.span.report(headline) if node.span else headline]
+    severity = "harmless" if finding.is_harmless else "error"
+    lines = [node.span.report(headline, severity) if node.span else f"{severity}: {headline}"]
     return "\n".join(lines + [f"  {label:<11}{printable(text)}" for label, text in rows if text])
 
 
