@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from hlocc.cli.flags import INPUT, OUTPUT, compile_flags
+from hlocc.cli.flags import INPUT, OUTPUT, compile_flags, sizes_flag
 from hlocc.cli.terminal import progress, warn
 from hlocc.cli.tuning import AUTOTUNE, autotuned
 from hlocc.diagnostics import InputError
@@ -24,10 +24,11 @@ KINDS = ["program", "hlo", "llvm", "sass", "thunks", "buffers", "stats", "c"]
 @click.argument("file", type=INPUT)
 @click.option("-o", "--output", type=OUTPUT, default="-", metavar="OUT", help="Write here, not to standard output.")
 @click.option("--emit", type=click.Choice(KINDS), default="program", metavar="KIND", help="See above.")
+@sizes_flag
 @AUTOTUNE
 @compile_flags
-def compile(file: str, output: str, emit: str, autotune: bool, options: Options) -> None:
-    """Compile the HLO text in FILE (- for standard input).
+def compile(file: str, output: str, emit: str, inputs: tuple[str, ...], autotune: bool, options: Options) -> None:
+    """Compile the module in FILE (- for standard input).
 
     \b
     KIND is one of:
@@ -50,6 +51,8 @@ def compile(file: str, output: str, emit: str, autotune: bool, options: Options)
     from hlocc.tools.sources import read_hlo
 
     if emit == "c":
+        from hlocc.tools.arrays import closed_over
+
         if options.cublas:
             raise InputError("--emit c calls no vendor library, so it cannot take --cublas")
         options = replace(options, libraries=False)
@@ -61,6 +64,8 @@ def compile(file: str, output: str, emit: str, autotune: bool, options: Options)
         with collector_paused():
             text = _emitted(compilation, emit)
             gc.freeze()  # The process is about to end, so what has been made need never be searched.
+    if emit == "c" and (cause := closed_over([spec.name for spec in compilation.parameters])):
+        warn(cause)
     for message in compilation.warnings:
         warn(message)
     write_text(output, text)

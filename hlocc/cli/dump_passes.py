@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from hlocc.cli.flags import FOLDER, INPUT, compile_flags, will_write
+from hlocc.cli.flags import FOLDER, INPUT, compile_flags, sizes_flag, will_write
 from hlocc.cli.terminal import styled, table, warn
 from hlocc.options import Options
 from hlocc.tools.files import make_folder, write_text
@@ -24,8 +24,11 @@ DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 @click.option("--diff", is_flag=True, help="Show only what each pass changed.")
 @click.option("--to", "folder", type=FOLDER, metavar="DIR", help="Write a file for each pass.")
 @click.option("--list", "list_only", is_flag=True, help="List the passes, and stop.")
+@sizes_flag
 @compile_flags
-def dump_passes(file: str | None, diff: bool, folder: Path | None, list_only: bool, options: Options) -> None:
+def dump_passes(
+    file: str | None, diff: bool, folder: Path | None, list_only: bool, inputs: tuple[str, ...], options: Options
+) -> None:
     """Show the module in FILE after each pass that changed it, with the rules that fired, then every pass's time.
 
     The module is verified after each pass.

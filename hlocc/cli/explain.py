@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from hlocc.cli.flags import INPUT, OUTPUT, compile_flags
+from hlocc.cli.flags import INPUT, OUTPUT, compile_flags, sizes_flag
 from hlocc.cli.terminal import progress, warn
 from hlocc.options import Options
 from hlocc.tools.files import write_text
@@ -18,8 +18,11 @@ from hlocc.tools.files import write_text
 @click.option(
     "--limit", type=click.IntRange(min=0), default=10, metavar="N", help="Rows in each list; 0 for all. [default: 10]"
 )
+@sizes_flag
 @compile_flags
-def explain(file: str, output: str | None, as_json: bool, limit: int, options: Options) -> None:
+def explain(
+    file: str, output: str | None, as_json: bool, limit: int, inputs: tuple[str, ...], options: Options
+) -> None:
     """Show where the time and the memory of the module in FILE go, and why its kernels were not fused further.
 
     Nothing is run: times are estimates of the cost model. Registers are shown if ptxas is installed.

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from hlocc.diagnostics import InputError
 from hlocc.options import Options
 from hlocc.target import DEFAULT_ARCH, TARGETS, find_target
 from hlocc.tools.files import STANDARD_STREAM, check_writable
+from hlocc.tools.formats import module_in_dump
 
 Command = Callable[..., None]
 
@@ -67,6 +68,8 @@ class _File(click.Path):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if ctx and not ctx.resilient_parsing:  # Not while the shell completes a word.
+            if isinstance(param, click.Argument) and param.name in ("file", "files") and os.path.isdir(value):
+                value = module_in_dump(value)
             path = for_rank(name_and_file(value)[1] if self._named else value, 0)
             if not path:
                 self.fail("the name of the file is empty", param, ctx)
@@ -85,6 +88,15 @@ inputs_flag = click.option(
     multiple=True,
     metavar="ARRAYS",
     help="An .npy, .npz or .safetensors file, or NAME=FILE for one parameter. May be repeated.",
+)
+sizes_flag = click.option(
+    "-i",
+    "--input",
+    "inputs",
+    type=NAMED_INPUT,
+    multiple=True,
+    metavar="ARRAYS",
+    help="For a module with symbolic sizes: arrays, as for run, that have the sizes wanted.",
 )
 seed_flag = click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Of made-up inputs and `rng`.")
 infeed_flag = click.option("--infeed", type=INPUT, metavar="ARRAYS", help="The arrays that infeeds take, in order.")
@@ -136,17 +148,29 @@ _COMPILE_FLAGS = {
 
 
 def compile_flags(command: Command) -> Command:
-    """The flags of whatever compiles. The command receives them as `options: Options`."""
+    """The flags of whatever compiles. The command receives them as `options: Options`.
+
+    If it has `-i`, a module that it reads takes its symbolic sizes from those arrays.
+    """
 
     @functools.wraps(command)
     def with_options(**arguments: Any) -> None:
-        flags = {name: arguments.pop(name) for name in _COMPILE_FLAGS}
-        command(options=_options(**flags), **arguments)
+        from hlocc.tools.sources import symbolic_sizes_from
+
+        options = _options(**{name: arguments.pop(name) for name in _COMPILE_FLAGS})
+        with symbolic_sizes_from(functools.partial(_sizes, arguments.get("inputs", ()))):
+            command(options=options, **arguments)
 
     decorated: Command = with_options
     for flag in reversed(_COMPILE_FLAGS.values()):
         decorated = flag(decorated)
     return decorated
+
+
+def _sizes(sources: Sequence[str], parameters: Sequence[str]) -> list[tuple[int, ...]] | None:
+    from hlocc.cli.request import input_sizes
+
+    return input_sizes(sources, parameters) if sources else None
 
 
 def warn_of_compile_flags(arch: str) -> None:

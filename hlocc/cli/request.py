@@ -3,16 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 
+import click
+
 from hlocc.cli.flags import for_rank, name_and_file
-from hlocc.cli.terminal import report, table
+from hlocc.cli.terminal import report, table, warn
 from hlocc.ir.attrs import Array
 from hlocc.program.executable import Executable
 from hlocc.program.signature import ArraySpec
 from hlocc.runtime.executor import check_runnable
 from hlocc.runtime.host import Host
 from hlocc.support.frozen import frozen
-from hlocc.tools.arrays import bind, check_holds, read_in_order, read_inputs
-from hlocc.tools.compare import Tolerance, differences, format_shape, summary, uses_tensor_cores
+from hlocc.tools.arrays import Given, assigned, bind, check_holds, closed_over, read_in_order, read_inputs
+from hlocc.tools.compare import Tolerance, differences, format_shape, summary, uses_tensor_cores, uses_tf32
 from hlocc.tools.files import check_writable
 from hlocc.tools.inputs import seeded_inputs
 
@@ -89,7 +91,12 @@ class Request:
         if not self.expect:
             return []
         tensor_cores = executable is not None and uses_tensor_cores(executable)
-        return differences(run.results, run.expected, Tolerance(self.rtol, self.atol, tensor_cores))
+        problems = differences(run.results, run.expected, Tolerance(self.rtol, self.atol, tensor_cores))
+        if executable and uses_tf32(executable) and any("values differ" in problem for problem in problems):
+            problems.append(
+                "the program rounds the operands of f32 products to TF32; compile it with --no-tf32 for full f32"
+            )
+        return problems
 
 
 def input_arrays(
@@ -97,8 +104,21 @@ def input_arrays(
 ) -> list[Array]:
     """Those of `-i`, or else made up."""
     if sources:
-        files = (name_and_file(for_rank(source, rank)) for source in sources)
-        return bind([given for name, path in files for given in read_inputs(path, name)], parameters)
+        return bind(_given(sources, rank), parameters)
+    if rank == 0 and (cause := closed_over([spec.name for spec in parameters])):
+        warn(cause)
     if parameters and rank == 0:
         report(f"no -i given, so the inputs are random (seed {seed}{' plus the rank' if among_several else ''})")
     return seeded_inputs(parameters, seed + rank)
+
+
+def input_sizes(sources: Sequence[str], parameters: Sequence[str]) -> list[tuple[int, ...]]:
+    """The arrays are kept for the run, since a stream can be read only once."""
+    given = click.get_current_context().meta[__name__] = _given(sources, 0)
+    return [array.shape for array in assigned(given, parameters)]
+
+
+def _given(sources: Sequence[str], rank: int) -> list[Given]:
+    kept: list[Given] | None = click.get_current_context().meta.pop(__name__, None)
+    files = (name_and_file(for_rank(source, rank)) for source in sources)
+    return kept or [given for name, path in files for given in read_inputs(path, name)]

@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from tokenize import TokenError
 
@@ -21,6 +22,7 @@ from hlocc.support.frozen import frozen
 from hlocc.support.machine import host_memory
 from hlocc.support.void import numpy_lacks
 from hlocc.tools.files import atomic_output, display_name, read_bytes
+from hlocc.tools.formats import EMBEDDING_CONSTANTS
 
 NUMPY_MAGIC = (b"\x93NUMPY", b"PK")
 GZIP_MAGIC = b"\x1f\x8b"
@@ -106,41 +108,72 @@ def arrays_written(path: str | Path, arrays: Sequence[Array]) -> Iterator[None]:
 
 
 def bind(given: Sequence[Given], specs: Sequence[ArraySpec]) -> list[Array]:
-    """The array for each parameter. Named arrays take their places first, and the others fill the gaps in order."""
-    parameters = [spec.name for spec in specs]
-    places: dict[str, list[int]] = {}
-    for position, parameter in enumerate(parameters):
-        stem = re.sub(r"\.\d+$", "", parameter)  # XLA makes a name unique with a number, as in `x.1`.
-        for spelling in {_plain(parameter), _plain(stem)}:
-            places.setdefault(spelling, []).append(position)
+    """The array for each parameter, held to its type and shape."""
+    return checked_arrays(assigned(given, [spec.name for spec in specs], specs), specs)
 
-    bound: list[Array | None] = [None] * len(parameters)
-    unused = []
-    for item in given:
-        if item.name is None:
-            continue
-        exact = [position for position, parameter in enumerate(parameters) if parameter == item.name]
-        match exact or places.get(_plain(item.name), []):
-            case []:
-                unused.append(item.name)
-            case [position] if bound[position] is None:
-                bound[position] = item.array
-            case [position]:
-                raise InputError(f"the parameter '{parameters[position]}' is given twice")
-            case several:
-                raise InputError(f"'{item.name}' could be any of {_listed(parameters[i] for i in several)}")
 
-    gaps = [position for position, array in enumerate(bound) if array is None]
+def assigned(given: Sequence[Given], parameters: Sequence[str], specs: Sequence[ArraySpec] = ()) -> list[Array]:
+    """Named arrays take their places first, and the others fill the gaps in order. `specs` serve only messages."""
+    bound, unused = _by_name(given, parameters)
+    gaps = [position for position in range(len(parameters)) if position not in bound]
     by_position = [item.array for item in given if item.name is None]
+    if len(by_position) < len(gaps) and gaps[0] == 0 and (cause := closed_over(parameters)):
+        raise InputError(
+            f"there are arrays for {len(bound) + len(by_position)} of {len(parameters)} parameters: {cause}"
+        )
     if unused and len(by_position) < len(gaps):
         unbound = [parameters[position] for position in gaps[len(by_position) :]]
         hint = suggestion(unused[0], unbound)
         raise InputError(f"there is no array for {_listed(unbound)}, and no parameter named {_listed(unused)}{hint}")
     if unused:
-        warnings.warn(f"not used, since no parameter has that name: {_listed(unused)}", stacklevel=2)
-    check_count(by_position, [specs[position] for position in gaps], "input")
-    filling = iter(by_position)
-    return checked_arrays([next(filling) if array is None else array for array in bound], specs)
+        warnings.warn(f"not used, since no parameter has that name: {_listed(unused)}", stacklevel=1)
+    if specs:
+        check_count(by_position, [specs[position] for position in gaps], "input")
+    elif len(by_position) != len(gaps):
+        raise InputError(f"wrong number of inputs: {len(by_position)} given, {len(gaps)} needed")
+    bound.update(zip(gaps, by_position))
+    return [bound[position] for position in range(len(parameters))]
+
+
+def closed_over(parameters: Sequence[str]) -> str | None:
+    """What to say if the first parameters are arrays that JAX took out of the function. It names only the others."""
+    nameless = list(takewhile(lambda name: re.fullmatch(r"Arg_\d+\.\d+", name), parameters))
+    if len(nameless) in (0, len(parameters)):
+        return None
+    return (
+        f"JAX has made the arrays that the function closes over its first parameters ({_listed(nameless)}), so the "
+        f"module lacks their values. Pass them to the function as arguments, or {EMBEDDING_CONSTANTS}"
+    )
+
+
+def _by_name(given: Sequence[Given], parameters: Sequence[str]) -> tuple[dict[int, Array], list[str]]:
+    """The array at each position that a name claims, and the names that claim none. The closest spelling decides."""
+    stems = [re.sub(r"\.\d+$", "", name) for name in parameters]  # XLA makes a name unique with a number, as in `x.1`.
+    exactly = [_positions(parameters), _positions(stems)]
+    plainly = [_positions(map(_plain, stems)), _positions(map(_plain, parameters))]
+    bound: dict[int, Array] = {}
+    unused = []
+    for item in given:
+        if item.name is None:
+            continue
+        matches = [places.get(item.name) for places in exactly] + [places.get(_plain(item.name)) for places in plainly]
+        match next(filter(None, matches), []):
+            case []:
+                unused.append(item.name)
+            case [position] if position not in bound:
+                bound[position] = item.array
+            case [position]:
+                raise InputError(f"the parameter '{parameters[position]}' is given twice")
+            case several:
+                raise InputError(f"'{item.name}' could be any of {_listed(parameters[i] for i in several)}")
+    return bound, unused
+
+
+def _positions(names: Iterable[str]) -> dict[str, list[int]]:
+    positions: dict[str, list[int]] = {}
+    for position, name in enumerate(names):
+        positions.setdefault(name, []).append(position)
+    return positions
 
 
 def _plain(name: str) -> str:

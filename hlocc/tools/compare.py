@@ -47,6 +47,11 @@ def uses_tensor_cores(executable: Executable) -> bool:
     return in_a_library or re.search(r"mma(\.sync|_async)\.", executable.ptx) is not None
 
 
+def uses_tf32(executable: Executable) -> bool:
+    in_a_library = any(isinstance(thunk, Gemm) and thunk.tf32 for thunk in walk(executable.thunks))
+    return in_a_library or re.search(r"mma(\.sync|_async)\.\S*\.tf32", executable.ptx) is not None
+
+
 def epsilon(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype.numpy).eps)
 
