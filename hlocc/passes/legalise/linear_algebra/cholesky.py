@@ -53,7 +53,7 @@ def _blocked(a: Term) -> Term:
 
     padded = rounded_up(size, width)
     a = extended(a, padded, padded)
-    for stage in stages(padded, width):
+    for stage in stages(padded, a.dtype):
         (rest,) = loop("cholesky_blocks", len(stage) // width, [corner(a, stage.start)], eliminate_block)
         a = with_part(a, rest, stage.start, stage.start)
     return resized(a, size, size)

@@ -6,7 +6,6 @@ from hlocc.ir import attrs
 from hlocc.ir.dtypes import DType
 from hlocc.ir.ops import Op
 from hlocc.ir.term import Term, concatenate
-from hlocc.passes.legalise.linear_algebra import matrices
 from hlocc.passes.legalise.linear_algebra.matrices import (
     COLUMN,
     ROW,
@@ -16,6 +15,7 @@ from hlocc.passes.legalise.linear_algebra.matrices import (
     diagonal,
     filled,
     first_largest,
+    fits_block,
     hermitian,
     identity,
     index,
@@ -60,7 +60,7 @@ def qr(a: Term) -> tuple[Term, Term]:
         return [a, spliced(taus, found, taus, ROW, start)]
 
     a, all_taus = resized(a, max(rows, rounded_up(steps, width)), rounded_up(columns, width)), []
-    for stage in stages(rounded_up(steps, width), width):
+    for stage in stages(rounded_up(steps, width), a.dtype):
         state = [corner(a, stage.start), filled(0, (batch, len(stage)), a.dtype)]
         rest, taus = loop("qr_blocks", len(stage) // width, state, eliminate_block)
         a = with_part(a, rest, stage.start, stage.start)
@@ -111,9 +111,9 @@ def tridiagonal(a: Term, lower: bool) -> tuple[Term, Term, Term, Term]:
 
 def reflected(packed: Term, taus: Term, c: Term, inverse: bool = False) -> Term:
     """`Q c`, or `Q* c`, where Q is the product of the reflectors."""
-    (_, rows, columns), count = c.dims, taus.dims[1]
+    rows, count = c.dims[ROW], taus.dims[1]
     vectors = _vectors(resized(packed, rows, count))
-    is_small = rows * columns * c.dtype.bytes <= matrices.BLOCK_BYTES and count <= block_size(c.dtype)
+    is_small = fits_block(c) and count <= block_size(c.dtype)
     width = 1 if is_small else min(block_size(c.dtype), max(count, 1))
     padded = rounded_up(count, width)
 

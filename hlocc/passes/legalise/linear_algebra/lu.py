@@ -22,6 +22,7 @@ from hlocc.passes.legalise.linear_algebra.matrices import (
     rounded_up,
     spliced,
     stages,
+    stored,
     swapped,
     taken,
     with_part,
@@ -41,17 +42,20 @@ def lu(a: Term) -> tuple[Term, Term, Term]:
     def eliminate_block(k: Term, a: Term, swaps: Term) -> list[Term]:
         start = k * width
         panel, found, order = lu(raised(a.window(COLUMN, start, width), start))
-        place = index(order, ROW)
-        a = taken(a, place.where(place < start, lowered(order, start) + start), ROW)
-        right = solve(panel.slice(ROW, 0, width), a.window(ROW, start, width), _UNIT_LOWER)
-        left = lowered(panel, start)
-        rest = spliced(a, right, a - product(left, right), ROW, start)
-        a = a.where(index(a, ROW) < start, spliced(a, left, rest, COLUMN, start))
+        pivot_rows = taken(a, resized(order, width) + start, ROW)
+        right = solve(resized(panel, width), pivot_rows, _UNIT_LOWER)
+        right, displaced = stored(pivot_rows.where(index(right, COLUMN) < start, right), a.window(ROW, start, width))
+        # Below the block, a row either stays or comes from the block.
+        left, sources = lowered(panel, start), lowered(order, start)
+        below = taken(displaced, sources, ROW).where(per_row(sources < width, a), a)
+        below = below.where(index(a, COLUMN) < start, below - product(left, right))
+        rest = spliced(a, right, below, ROW, start)
+        a = a.where(index(a, ROW) < start, spliced(rest, left, rest, COLUMN, start))
         return [a, spliced(swaps, found + start, swaps, ROW, start)]
 
     # Rows of zeros come last, so they are never chosen.
     a, all_swaps = resized(a, rounded_up(rows, width), rounded_up(columns, width)), []
-    for stage in stages(rounded_up(steps, width), width):
+    for stage in stages(rounded_up(steps, width), a.dtype):
         state = [corner(a, stage.start), Term.iota((batch, len(stage)), ROW)]
         rest, swaps = loop("lu_blocks", len(stage) // width, state, eliminate_block)
         if stage.start:

@@ -39,13 +39,17 @@ def block_size(dtype: DType) -> int:
     return _power_of_two_within(math.isqrt(BLOCK_BYTES // dtype.bytes))
 
 
+def fits_block(a: Term) -> bool:
+    return a.dims[ROW] * a.dims[COLUMN] * a.dtype.bytes <= BLOCK_BYTES
+
+
 def panel_width(a: Term) -> int:
     """How many whole columns to factor at a time. Panels have two levels, since a tall one must be narrow to fit.
 
     The narrow ones may take twice the bytes of a block: each costs several launches, and there are many.
     """
     _, rows, columns = a.dims
-    if rows * columns * a.dtype.bytes <= BLOCK_BYTES:
+    if fits_block(a):
         return columns
     fitting = max(_power_of_two_within(2 * BLOCK_BYTES // (rows * a.dtype.bytes)), MIN_PANEL_WIDTH)
     block = block_size(a.dtype)
@@ -56,12 +60,13 @@ def _power_of_two_within(limit: int) -> int:
     return 1 << max(limit.bit_length() - 1, 0)
 
 
-def stages(size: int, width: int) -> list[range]:
+def stages(size: int, dtype: DType) -> list[range]:
     """The columns that each loop over blocks is to finish.
 
     A loop's shapes are fixed, so it masks what is finished and works on it in vain. Starting afresh on the rest saves
     that work, and costs more kernels to compile.
     """
+    width = block_size(dtype)
     span = width * max(math.ceil(size / (width * MAX_STAGES)), MIN_STAGE_BLOCKS)
     return [range(start, min(start + span, size)) for start in range(0, size, span)]
 
@@ -149,6 +154,11 @@ def spliced(before: Term, block: Term, after: Term, axis: int, start: Term) -> T
     width, place = block.dims[axis], index(before, axis)
     repeated = block.repeat(axis, before.dims[axis] // width).reshape(before.dims)
     return before.where(place < start, repeated.where(place < start + width, after))
+
+
+def stored(*values: Term) -> list[Term]:
+    """Kept out of the kernel that uses them, so that it may overwrite the matrix that they come from."""
+    return [Term(x) for x in build.elements(build.make(Op.OPT_BARRIER, [build.tuple_(x.node for x in values)]))]
 
 
 def taken(x: Term, order: Term, axis: int) -> Term:

@@ -8,11 +8,10 @@ from hlocc.passes.legalise.linear_algebra.matrices import (
     block_size,
     corner,
     extended,
+    fits_block,
     index,
     loop,
-    per_column,
     per_matrix,
-    per_row,
     product,
     resized,
     rounded_up,
@@ -23,12 +22,14 @@ from hlocc.passes.legalise.linear_algebra.matrices import (
 
 
 def solve(a: Term, b: Term, how: attrs.TriangularSolve) -> Term:
-    """Every form comes down to `x upper = b`, in which each row of x is independent of the others."""
+    """A large system of any form comes down to `x upper = b`, in which each row of x is independent of the others."""
     lower = how.lower
     if how.transpose_a == "ADJOINT":
         a = a.conjugate()
     if (how.transpose_a == "NO_TRANSPOSE") == how.left_side:  # Solving from the left transposes everything.
         a, lower = transposed(a), not lower
+    if a.dims[ROW] <= block_size(a.dtype) and (fits_block(b) or not how.left_side):
+        return _unblocked(a, b, how.unit_diagonal, ROW if how.left_side else COLUMN, backwards=lower)
     b = transposed(b) if how.left_side else b
     if lower:
         x = _blocked(a.reverse(ROW, COLUMN), b.reverse(COLUMN), how.unit_diagonal).reverse(COLUMN)
@@ -50,7 +51,7 @@ def _blocked(upper: Term, b: Term, unit_diagonal: bool) -> Term:
 
     padded = rounded_up(size, width)
     upper, rest, finished = extended(upper, padded, padded), resized(b, rows, padded), []
-    for stage in stages(padded, width):
+    for stage in stages(padded, b.dtype):
         bands = corner(upper, stage.start).slice(ROW, 0, len(stage))
         (x,) = loop("solve_blocks", len(stage) // width, [rest], solve_block, [bands])
         finished.append(x.slice(COLUMN, 0, len(stage)))
@@ -58,12 +59,17 @@ def _blocked(upper: Term, b: Term, unit_diagonal: bool) -> Term:
     return resized(concatenate(finished, COLUMN), rows, size)
 
 
-def _unblocked(upper: Term, b: Term, unit_diagonal: bool) -> Term:
-    def substitute(j: Term, x: Term, upper: Term) -> list[Term]:
-        row, unknown = upper.at(ROW, j), x.at(COLUMN, j)
-        if not unit_diagonal:
-            unknown /= per_matrix(row.at(1, j), unknown)
-        solved, place = per_row(unknown, x), index(x, COLUMN)
-        return [solved.where(place.equals(j), (x - solved * per_column(row, x)).where(place > j, x))]
+def _unblocked(a: Term, b: Term, unit_diagonal: bool, axis: int = COLUMN, backwards: bool = False) -> Term:
+    """The unknowns lie along `axis`, and row j of `a` has the coefficients of unknown j."""
+    size = b.dims[axis]
 
-    return loop("triangular_solve", b.dims[COLUMN], [b], substitute, [upper])[0]
+    def substitute(k: Term, x: Term, a: Term) -> list[Term]:
+        j = size - 1 - k if backwards else k
+        coefficients, unknown = a.at(ROW, j), x.at(axis, j)
+        if not unit_diagonal:
+            unknown /= per_matrix(coefficients.at(1, j), unknown)
+        solved, place = unknown.repeat(axis, size), index(x, axis)
+        rest = x - solved * coefficients.broadcast(x.dims, [0, axis])
+        return [solved.where(place.equals(j), rest.where(place < j if backwards else place > j, x))]
+
+    return loop("triangular_solve", size, [b], substitute, [a])[0]
