@@ -5,7 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from hlocc import CompileError
 from hlocc.ir.ops import Op
+from hlocc.passes.legalise.custom_calls import READERS
 from hlocc.reference.evaluator import evaluate
 from tests.legalise.support import assert_close, assert_legalises, inputs_for, legalised, module_of, nodes
 
@@ -144,3 +146,36 @@ def test_jax_lu(dtype, rows, columns):
 )
 def test_a_call_that_is_not_understood_stays(entry):
     assert legalised(module_of(entry)).entry.root.op is Op.CUSTOM_CALL
+
+
+@pytest.mark.parametrize(
+    ("entry", "reason"),
+    [
+        (
+            gemm("gemm", "f32[3,3]", ["f32[3,3]"] * 2, epilogue=["BIAS"]),
+            "'epilogue' in its backend_config must be a name",
+        ),
+        (gemm("gemm", "f32[3,3]", ["f32[3,3]"] * 2, beta=None), "must be a number, but is null"),
+        (gemm("gemm", "f32[3,3]", ["f32[3,3]"] * 2, dot_dimension_numbers=1), "must be an object"),
+        (call("__cusolver$cholesky", "f32[3,3]", ["f32[3,3]"], config="[]"), "must be a JSON object"),
+        (call("__cudnn$convForward", "f32[3]", ["token[]", "f32[3]"]), "must be arrays"),
+        (call("Qr", "(f32[3], f32[3])", ["f32[3]"]), r"operands must be \(T\[...,m,n\]\)"),
+        (call("Qr", "(f32[3,2], f32[3])", ["f32[3,2]"]), r"result 1 must be f32\[2\]"),
+        (call("Eigh", "(f32[3,3], f32[3])", ["f32[3,3]"]), "0 or 1 for lower"),
+        (call("lapack_spotrf_ffi", "(f32[3,3], s32[])", ["f32[3,3]"]), "letters LU for 'uplo'"),
+    ],
+    ids=range(9),
+)
+def test_a_malformed_call_is_refused_at_its_place(entry, reason):
+    with pytest.raises(CompileError, match=rf":\d+:\d+: error: 'r' is not a valid call of .*{reason}"):
+        legalised(module_of(entry))
+
+
+@pytest.mark.parametrize("fault", [AttributeError, TypeError])
+def test_a_fault_in_a_reader_is_not_hidden(fault, monkeypatch):
+    def faulty(node):
+        raise fault("ours")
+
+    monkeypatch.setitem(READERS, "Sharding", faulty)
+    with pytest.raises(Exception, match="ours"):
+        legalised(module_of(call("Sharding", "f32[3]", ["f32[3]"])))

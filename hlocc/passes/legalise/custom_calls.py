@@ -89,6 +89,8 @@ def _read(node: Instruction) -> Instruction | None:
     if target not in READERS:
         return None
     try:
+        if target not in _ANNOTATIONS and not all(x.shape.is_array for x in node.operands):
+            raise MalformedCall("its operands must be arrays")
         results = READERS[target](node)
     except MalformedCall as reason:
         raise CompileError(node.span, f"'{node.name}' is not a valid call of '{target}': {reason}") from None

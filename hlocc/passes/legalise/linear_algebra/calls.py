@@ -90,7 +90,7 @@ def _checked_batch(node: Instruction, signature: list[str]) -> attrs.Ints:
     needed = ", ".join(f"{'s32' if word.isupper() else 'T'}[...,{','.join(word.lower())}]" for word in signature)
     found = ", ".join(str(shape.without_layout()) for shape in shapes)
     refusal = MalformedCall(f"its operands must be ({needed}), with T a float or complex type, but are ({found})")
-    if len(shapes) != len(signature) or not all(shape.is_array for shape in shapes):
+    if len(shapes) != len(signature):
         raise refusal
     if any(shape.dynamic for shape in shapes):
         raise ValueError("dynamic sizes")
