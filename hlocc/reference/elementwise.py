@@ -11,7 +11,7 @@ from hlocc.ir.attrs import Array, Comparison, ReducePrecision
 from hlocc.ir.dtypes import DType, integer_type
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
-from hlocc.reference import numbers
+from hlocc.reference import complexes, numbers
 from hlocc.reference.numbers import convert, from_bits, native, to_bits, type_of, widest
 from hlocc.reference.values import cropped
 
@@ -22,7 +22,9 @@ def elementwise(node: Instruction, operands: Sequence[Array]) -> Array:
     """The operands may have more dimensions than the instruction says: that is how reducers run on whole arrays."""
     op, dtype = node.op, node.shape.dtype
     operands = cropped(operands)
-    if op in _MATH:
+    if op in _COMPLEX and any(x.dtype.kind == "c" for x in operands):
+        result = _COMPLEX[op](*(x.astype(np.complex128) for x in operands))
+    elif op in _MATH:
         result = _MATH[op](*map(widest, operands))
     elif op in _EXACT:
         result = _EXACT[op](*map(native, operands))
@@ -53,7 +55,7 @@ def _remainder(a: Array, b: Array) -> Array:
 
 def _divide(a: Array, b: Array) -> Array:
     if not _is_integer(a):
-        return np.asarray(widest(a) / widest(b) if a.dtype.kind == "c" else a / b)
+        return np.asarray(a / b)
     return np.where(b == 0, ~np.zeros_like(a), (a - _remainder(a, b)) // b)
 
 
@@ -65,7 +67,7 @@ def _power(base: Array, exponent: Array) -> Array:
 
 
 def _sign(x: Array) -> Array:
-    return np.where(x == 0, x, x / abs(widest(x)) if x.dtype.kind == "c" else np.sign(x))
+    return np.where(x == 0, x, np.sign(x))
 
 
 def _round_away(x: Array) -> Array:
@@ -73,30 +75,12 @@ def _round_away(x: Array) -> Array:
     return np.where(abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
-def _complex(real: Array, imag: Array) -> Array:
-    pairs = np.stack(np.broadcast_arrays(real, imag), axis=-1)
-    return np.asarray(np.ascontiguousarray(pairs).view(f"c{2 * pairs.itemsize}")[..., 0])
-
-
 def _multiply(a: Array, b: Array) -> Array:
-    if a.dtype.kind != "c":
-        return np.asarray(a * b)
-    return _complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)  # NumPy's own may use FMA.
-
-
-def _atan2(y: Array, x: Array) -> Array:
-    return np.asarray(-1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y)) if y.dtype.kind == "c" else np.arctan2(y, x))
-
-
-def _log1p(x: Array) -> Array:
-    if x.dtype.kind != "c":
-        return np.asarray(np.log1p(x))
-    near_zero = np.log1p(x.real * (2 + x.real) + x.imag**2) / 2  # NumPy's own forms 1 + x, and loses a small x.
-    return _complex(np.where(abs(x) < 0.5, near_zero, np.log(abs(1 + x))), np.arctan2(x.imag, 1 + x.real))
+    return complexes.multiply(a, b) if a.dtype.kind == "c" else np.asarray(a * b)
 
 
 def _logistic(x: Array) -> Array:
-    return np.asarray(np.where(x.real < 0, np.exp(x) / (1 + np.exp(x)), 1 / (1 + np.exp(-x))))
+    return np.asarray(np.where(x < 0, np.exp(x) / (1 + np.exp(x)), 1 / (1 + np.exp(-x))))
 
 
 def _fma_float64(a: float, b: float, c: float) -> float:
@@ -198,9 +182,9 @@ _MATH: dict[Op, Formula] = {
     Op.ACOSH: np.arccosh,
     Op.ASIN: np.arcsin,
     Op.ASINH: np.arcsinh,
-    Op.ATAN2: _atan2,
+    Op.ATAN2: np.arctan2,
     Op.ATANH: np.arctanh,
-    Op.CBRT: lambda x: x ** (1 / 3) if x.dtype.kind == "c" else np.cbrt(x),
+    Op.CBRT: np.cbrt,
     Op.COS: np.cos,
     Op.COSH: np.cosh,
     Op.ERF: lambda x: np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64),
@@ -208,7 +192,7 @@ _MATH: dict[Op, Formula] = {
     Op.EXP2: np.exp2,
     Op.EXPM1: np.expm1,
     Op.LOG: np.log,
-    Op.LOG1P: _log1p,
+    Op.LOG1P: np.log1p,
     Op.LOG2: np.log2,
     Op.LOGISTIC: _logistic,
     Op.POWER: _power,
@@ -220,6 +204,21 @@ _MATH: dict[Op, Formula] = {
     Op.TANH: np.tanh,
 }
 
+# These take the others' place for complex operands.
+_COMPLEX: dict[Op, Formula] = {
+    Op.ATAN2: complexes.atan2,
+    Op.CBRT: complexes.cbrt,
+    Op.DIVIDE: complexes.divide,
+    Op.EXPM1: complexes.expm1,
+    Op.LOG1P: complexes.log1p,
+    Op.LOGISTIC: complexes.logistic,
+    Op.POWER: complexes.power,
+    Op.RSQRT: complexes.rsqrt,
+    Op.SIGN: complexes.sign,
+    Op.TAN: complexes.tan,
+    Op.TANH: complexes.tanh,
+}
+
 # Computed in the operands' type, or in f32 for narrower floats: it has over twice their digits, so that rounding
 # twice does no harm.
 _EXACT: dict[Op, Formula] = {
@@ -228,7 +227,7 @@ _EXACT: dict[Op, Formula] = {
     Op.AND: np.bitwise_and,
     Op.CEIL: np.ceil,
     Op.CLAMP: lambda low, x, high: _minimum(_maximum(x, low), high),
-    Op.COMPLEX: _complex,
+    Op.COMPLEX: complexes.joined,
     Op.DIVIDE: _divide,
     Op.FLOOR: np.floor,
     Op.IMAG: np.imag,

@@ -142,7 +142,8 @@ def sqrt(z: Complex) -> Complex:
 
 
 def rsqrt(z: Complex) -> Complex:
-    return divide(z.like(1), sqrt(z))
+    inverse = divide(z.like(1), sqrt(z))
+    return Complex(absolute(inverse.re), copysign(inverse.im, -z.im))
 
 
 def cbrt(z: Complex) -> Complex:
@@ -164,7 +165,7 @@ def exp(z: Complex) -> Complex:
     first = exponential.exp(large.select(z.re * 0.5, z.re))
     second = large.select(first, 1)
     result = Complex(first * cosine * second, _times(second, _times(first, sine)))
-    limit = z.like(math.inf, math.nan).unless(z.re < 0, z.like(0))
+    limit = z.like(math.inf, math.nan).unless(z.re < 0, Complex(z.re.like(0), copysign(0, z.im)))
     return result.unless(is_infinite(z.re) & ~is_finite(z.im), limit)
 
 
@@ -173,7 +174,7 @@ def exp2(z: Complex) -> Complex:
 
 
 def expm1(z: Complex) -> Complex:
-    whole = exp(z)
+    whole = exp(z).unless(~is_finite(z.im), z.like(math.nan, math.nan))  # C has no expm1, and JAX's tests want this.
     half_sine = trigonometric.sin(z.im * 0.5)
     versine = half_sine * half_sine * 2  # 1 - cos(y), without its cancellation.
     near_zero = fma(exponential.expm1(z.re), 1 - versine, -versine)
@@ -228,14 +229,19 @@ def _hyperbolic(x: Value, of_cosh: Value, of_sinh: Value) -> tuple[Value, Value]
     return _times(rest, _times(first, of_cosh)), (x.eq(0) & is_nan(of_sinh)).select(x, odd)
 
 
+def _unbounded(z: Complex, result: Complex) -> Complex:
+    """An infinite size at an unknown angle is still an infinity."""
+    return result.unless(is_infinite(z.re) & ~is_finite(z.im), z.like(math.inf, math.nan))
+
+
 def sinh(z: Complex) -> Complex:
     im, re = _hyperbolic(z.re, *trigonometric.sin_and_cos(z.im))
-    return Complex(re, im)
+    return _unbounded(z, Complex(re, im))
 
 
 def cosh(z: Complex) -> Complex:
     sine, cosine = trigonometric.sin_and_cos(z.im)
-    return Complex(*_hyperbolic(z.re, cosine, sine))
+    return _unbounded(z, Complex(*_hyperbolic(z.re, cosine, sine)))
 
 
 def tanh(z: Complex) -> Complex:
@@ -245,9 +251,11 @@ def tanh(z: Complex) -> Complex:
     size = fma(grown, grown, cosine * cosine)
     near = Complex(grown * floats.sqrt(fma(grown, grown, 1)) / size, _times(cosine / size, sine))
     faded = is_infinite(z.re).select(
-        copysign(0, sine * cosine), sine * cosine * 4 * exponential.exp(absolute(z.re) * -2)
+        copysign(0, is_finite(z.im).select(sine * cosine, z.im)),
+        sine * cosine * 4 * exponential.exp(absolute(z.re) * -2),
     )
-    return near.unless(absolute(z.re) > exponential.NEGLIGIBLE / 2, Complex(copysign(1, z.re), faded))
+    is_saturated = (absolute(z.re) > exponential.NEGLIGIBLE / 2) & (is_finite(z.im) | is_infinite(z.re))
+    return near.unless(is_saturated, Complex(copysign(1, z.re), faded))
 
 
 def sin(z: Complex) -> Complex:
@@ -269,7 +277,8 @@ def _arcs(z: Complex) -> tuple[Value, Value, Value]:
     sine = trigonometric.atan2(z.re, huge.select(absolute(z.im), (below * above).re))
     cosine = huge.select(trigonometric.atan2(absolute(z.im), z.re), trigonometric.atan2(below.re, above.re) * 2)
     height = logarithm.asinh(absolute(below.re * above.im - below.im * above.re))
-    return sine, cosine, huge.select(_log_modulus(z) + LN2, height)
+    on_axis = z.re.eq(0)  # These hold even beside a NaN.
+    return on_axis.select(z.re, sine), on_axis.select(math.pi / 2, cosine), huge.select(_log_modulus(z) + LN2, height)
 
 
 def asin(z: Complex) -> Complex:
@@ -301,9 +310,12 @@ def atanh(z: Complex) -> Complex:
     inverse = divide(z.like(1), z).unless(z.is_infinite(), z.like(0))
     far = Complex(inverse.re, is_nan(y).select(y, copysign(math.pi / 2, y) + inverse.im))
     result = near.unless(z.exceeds(HUGE), far)
-    return Complex(copysign(result.re, z.re), result.im)
+    return Complex(copysign(x.eq(0).select(x, result.re), z.re), result.im)
 
 
 def atan2(y: Complex, x: Complex) -> Complex:
     wide_y, wide_x = y.to(DType.F64), x.to(DType.F64)
-    return log(divide(wide_x + wide_y.times_i(), sqrt(wide_x * wide_x + wide_y * wide_y))).over_i().to(x.re.dtype)
+    ratio = divide(wide_x + wide_y.times_i(), sqrt(wide_x * wide_x + wide_y * wide_y))
+    # Where y is zero the ratio is 1 or -1, and y's sign, not rounding, picks the side of the cut.
+    ratio = ratio.unless(y.is_zero() & ratio.is_finite(), Complex(copysign(1, ratio.re), wide_y.re))
+    return log(ratio).over_i().to(x.re.dtype)
