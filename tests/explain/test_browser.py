@@ -1,35 +1,19 @@
 """The page, in Chromium."""
 
-import shutil
-
 import pytest
 
+from tests.explain.chromium import expect, go, needs_chromium, watched_page
 from tests.explain.support import ALL_REDUCE, AWKWARD, LOOP, TWO_LAYERS, explain, module
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 VIEWS = ["Graph", "Code", "Memory", "Passes", "Overview"]
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is absent")
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+pytestmark = needs_chromium
 
 
 @pytest.fixture
 def report(browser, tmp_path):
-    """Opens a module's page. Any error in it, or any request for another file, fails the test."""
-    page, faults, path = browser.new_page(offline=True), [], tmp_path / "report.html"
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: faults.append(message.text))
-    page.on("request", lambda request: request.url.startswith(path.as_uri()) or faults.append(request.url))
+    """Opens a module's page."""
+    path = tmp_path / "report.html"
 
     def show(text, *flags):
         explain("-", "-o", path, *flags, stdin=text)
@@ -37,14 +21,8 @@ def report(browser, tmp_path):
         page.wait_for_selector("[data-shown]")
         return page
 
-    yield show
-    page.close()
-    assert faults == []
-
-
-def go(page, view):
-    page.get_by_role("link", name=view, exact=True).click()
-    page.wait_for_selector(f'[data-shown^="#{view.lower()}"]')
+    with watched_page(browser, path) as page:
+        yield show
 
 
 def test_every_view(report):
@@ -102,7 +80,24 @@ def test_a_long_program_is_drawn_a_part_at_a_time(report):
     page.get_by_label("Order of launches").select_option("In order")
     page.locator("aside .rows").evaluate("list => list.scrollTop = list.scrollHeight")
     expect(page.locator("aside .item").last).to_contain_text("v1500.fusion")
-    page.get_by_label("Filter launches").fill("v750.")
-    page.locator("aside .item").click()
-    expect(page.locator(".canvas")).to_contain_text("v751.")
+    page.get_by_label("Search").fill("v750.")
+    page.keyboard.press("Enter")
+    expect(page.locator(".canvas")).to_contain_text("v751.fusion")
     assert page.locator("body *:not(script)").count() < 500
+
+
+def test_a_loop_links_to_its_body_and_back(report):
+    page = report(LOOP)
+    page.get_by_label("Search").fill("loop")
+    page.keyboard.press("Enter")
+    expect(page.locator(".step h2")).to_contain_text("while")
+    page.locator(".step p", has_text="Its body").get_by_role("link").first.click()
+    expect(page.locator(".canvas")).to_contain_text("sine")
+    page.locator(".step p", has_text="Inside").get_by_role("link", name="loop").click()
+    expect(page.locator(".step")).to_contain_text("Its body")
+
+
+def test_a_module_with_no_metadata_says_how_to_get_lines(report):
+    expect(report(LOOP).locator(".hint")).to_contain_text("debug_info=True")
+    assert "debug_info=True" in explain("-", stdin=LOOP).stdout
+    assert "debug_info" not in explain("-", stdin=TWO_LAYERS).stdout

@@ -25,7 +25,7 @@ def test_metadata_stays_text_in_a_terminal():
 def test_the_limit():
     short, full = (explain("-", "--limit", limit, stdin=TWO_LAYERS).stdout for limit in (1, 0))
     assert (short.count("f32[256,256] <-"), full.count("f32[256,256] <-")) == (1, 2)
-    assert "... and 1 more, taking" in short and "more" not in full
+    assert "... and 1 more, taking" in short and "... and" not in full
     assert "--limit" in explain("-", "--limit", -1, stdin=TWO_LAYERS, status=2).stderr
 
 

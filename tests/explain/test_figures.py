@@ -62,7 +62,7 @@ def check_against_the_compiler(explanation):
     assert sum(buffer.bytes for buffer in memory.at_peak) == max(memory.live_bytes)
     assert max(memory.live_bytes) <= sum(memory.allocated_bytes.values())
     for boundary in explanation.boundaries:
-        assert len(boundary.reason.split()) >= 8 and "fusible" not in boundary.reason
+        assert len(boundary.reason.split()) >= 8 and boundary.advice and "fusible" not in boundary.reason
         assert {boundary.producer, boundary.consumer} <= set(memory.steps)
 
 

@@ -5,7 +5,9 @@ from itertools import pairwise
 
 import pytest
 
+from hlocc.options import Options
 from hlocc.passes.fusion import judge
+from hlocc.tiling.cost import LAUNCH_US
 from tests.explain.support import ALL_REDUCE, LOOP, MATMUL, explained, module
 
 CHAIN = module("x = f32[4096] parameter(0)\n e = f32[4096] exponential(x)\n ROOT y = f32[4096] sine(e)")
@@ -25,8 +27,8 @@ def test_one_kernel_has_no_boundary():
 def test_the_pass_is_switched_off(options):
     pair = reasons(CHAIN, **options)["e", "y"]
     assert (pair.cause, pair.bytes) == ("disabled", 4 * 4096)
-    together, apart = map(float, re.findall(r"([\d.]+) us", pair.reason))
-    assert together < apart
+    together, *apart = map(float, re.findall(r"([\d.]+) us", pair.reason))
+    assert together < sum(apart) and pair.gain_us == pytest.approx(sum(apart) - together, abs=0.05)
 
 
 def test_a_pair_is_found_through_a_bitcast():
@@ -81,6 +83,7 @@ def test_a_split_reduction_would_leave_multiprocessors_idle():
       ROOT y = f32[] reduce(x, zero), dimensions={0}, to_apply=add""")
     (pair,) = explained(text).boundaries
     assert pair.cause == "slower" and "132 SMs idle" in pair.reason
+    assert (pair.gain_us, pair.advice) == (0, "Nothing is to be gained by fusing them.")
 
 
 def test_a_costly_value_would_be_recomputed():
@@ -97,3 +100,15 @@ def test_loops_and_collectives_are_no_kernels():
     found = reasons(ALL_REDUCE)
     assert list(found) == [("local", "total"), ("total", "y")]
     assert all("between ranks (all-reduce)" in pair.reason and pair.bytes == 4 << 20 for pair in found.values())
+
+
+def test_a_reason_has_both_lines_the_gain_and_a_cure():
+    text = module("""x = f32[4096,4096] parameter(0)
+      e = f32[4096,4096] exponential(x), metadata={source_file="m.py" source_line=1}
+      fence = f32[4096,4096] opt-barrier(e)
+      n = f32[4096,4096] negate(fence), metadata={source_file="m.py" source_line=2}
+      ROOT y = f32[4096,4096] sine(n), metadata={source_file="m.py" source_line=3}""")
+    (pair,) = explained(text).boundaries
+    assert (pair.array, pair.producer_source, pair.consumer_source) == ("e", "m.py:1", "m.py:2")
+    assert pair.gain_us == pytest.approx(LAUNCH_US + 2 * 4 * 4096**2 / Options().target.bytes_per_us, abs=0.01)
+    assert pair.advice.startswith("Try to remove it")

@@ -1,9 +1,8 @@
 """Why two neighbouring launches are not one. The answers come from the judge that the fusion pass asked."""
 
 import re
-from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from hlocc.ir.attrs import CustomCall
 from hlocc.ir.graph import Computation, Instruction
@@ -12,79 +11,104 @@ from hlocc.ir.queries import CUBLAS, is_marked
 from hlocc.options import Options
 from hlocc.passes.fusion import FUSION
 from hlocc.passes.fusion.judge import Judge, Verdict
-from hlocc.passes.fusion.strands import Strand, Strands
+from hlocc.passes.fusion.strands import Origin, Strand, Strands
 from hlocc.support.frozen import frozen
 from hlocc.tiling.region import Region
 
 Cause = Literal["not a kernel", "barrier", "dependency", "refused", "slower", "disabled", "missed"]
-Reason = tuple[Cause, str]
 
+
+class Reason(NamedTuple):
+    cause: Cause
+    text: str
+    cure: str | None = None  # What the user could do so that they fuse, after "try to".
+    change_us: float | None = None  # What merging them would add to their time.
+
+
+# What each is, and the cure if there is one.
 NOT_KERNELS = {
-    Op.WHILE: "is a loop, whose state is in memory between trips; only work moved into its body can fuse with that",
-    Op.CONDITIONAL: "picks its branch at run time; a select of both results could be fused",
-    Op.FFT: "runs in cuFFT, which takes and gives whole arrays in memory",
-    Op.COPY: "gives a value a second buffer, since the first is overwritten in place or is not where the caller wants",
-    Op.INFEED: "is a transfer from the host, which needs the whole array in memory",
-    Op.OUTFEED: "is a transfer to the host, which needs the whole array in memory",
-    Op.RNG_GET_AND_UPDATE_STATE: "updates the generator's state, once and in order; pass a key to rng-bit-generator",
+    Op.WHILE: ("is a loop, whose state is in memory between trips", "move the work into its body, or unroll it"),
+    Op.CONDITIONAL: ("picks its branch at run time, after its operands are in memory", "select between both results"),
+    Op.FFT: ("runs in cuFFT, which takes and gives whole arrays in memory", "compile with --no-libraries"),
+    Op.COPY: (
+        "gives a value a second buffer, since the first is overwritten in place or is not where the caller wants",
+        "stop using the old value after its update, or donate the parameter",
+    ),
+    Op.INFEED: ("is a transfer from the host, which needs the whole array in memory", None),
+    Op.OUTFEED: ("is a transfer to the host, which needs the whole array in memory", None),
+    Op.RNG_GET_AND_UPDATE_STATE: (
+        "updates the generator's state, once and in order",
+        "pass a key to rng-bit-generator",
+    ),
 }
 
 
 @frozen
-class Boundary:
+class Separation:
     """A launch that reads from memory what another wrote."""
 
-    producer: str
-    consumer: str
+    producer: Instruction
+    consumer: Instruction
+    written: Instruction  # What computes the largest array that passes,
+    reader: Instruction  # and what reads it.
     bytes: int
-    cause: Cause
-    reason: str
+    saved_bytes: int  # The most that one kernel would neither write nor read.
+    reason: Reason
 
 
 class Reasons:
-    """Instructions must have unique names, since the reasons go by them."""
+    """Launches must have unique names, and so must the instructions in each, since the reasons go by them."""
 
     def __init__(self, options: Options) -> None:
         self._options, self._judge = options, Judge(options)
         self._first_alike: dict[Hashable, Region] = {}
 
-    def boundaries(self, strands: Strands) -> Iterator[Boundary]:
+    def separations(self, strands: Strands) -> Iterator[Separation]:
         """One for each pair of launches. Where several strands cross, the reason is that of the heaviest."""
-        crossings: dict[tuple[str, str], Counter[tuple[Strand, Strand, Instruction | None]]] = {}
+        crossings: dict[tuple[Instruction, Instruction], list[tuple[Origin, Strand]]] = {}
         for consumer in strands.all:
-            for node, size, barrier in consumer.origins:
-                producer = strands.owner[node]
-                if size and producer.holder.op not in (Op.PARAMETER, Op.CONSTANT, Op.RECV):
-                    names = producer.holder.name, consumer.holder.name
-                    crossings.setdefault(names, Counter())[producer, consumer, barrier] += size
-        for names, sizes in crossings.items():
-            yield Boundary(*names, sizes.total(), *self._reason(strands, *max(sizes, key=sizes.__getitem__)))
+            for origin in consumer.origins:
+                holder = strands.owner[origin.node].holder
+                if origin.bytes and holder.op not in (Op.PARAMETER, Op.CONSTANT, Op.RECV):
+                    crossings.setdefault((holder, consumer.holder), []).append((origin, consumer))
+        for holders, crossing in crossings.items():
+            origin, consumer = max(crossing, key=lambda pair: pair[0].bytes)
+            producer, size = strands.owner[origin.node], sum(each.bytes for each, _ in crossing)
+            region = strands.region(producer, consumer)
+            kept = [each for each in consumer.origins if each.node in region.outputs]
+            reason = self._reason(strands, producer, consumer, origin.barrier, region)
+            if kept and reason.cause in ("refused", "slower"):
+                besides = f"'{kept[0].node.name}' is needed elsewhere too, so it would be written to memory anyway"
+                reason = reason._replace(text=f"{reason.text}; {besides}")
+            saved = 2 * size - sum(each.bytes for each in kept)
+            yield Separation(*holders, origin.node, _reader(strands, consumer, origin), size, saved, reason)
 
-    def _reason(self, strands: Strands, producer: Strand, consumer: Strand, barrier: Instruction | None) -> Reason:
+    def _reason(
+        self, strands: Strands, producer: Strand, consumer: Strand, barrier: Instruction | None, region: Region
+    ) -> Reason:
         for holder in (producer.holder, consumer.holder):
             if nature := _not_a_kernel(holder):
-                return "not a kernel", f"'{holder.name}' {nature}"
+                return Reason("not a kernel", f"'{holder.name}' {nature[0]}", nature[1])
         if barrier:
-            return "barrier", f"the {barrier.op} '{barrier.name}' lies between them, and must go before they can fuse"
+            text = f"the {barrier.op} '{barrier.name}' lies between them, and no kernel may span one"
+            return Reason("barrier", text, "remove it; in JAX it comes from checkpoint or optimization_barrier")
         if third := strands.between(producer, consumer):
-            return "dependency", (
-                f"'{third.holder.name}' has to run between them: it depends on the first, and the second reads it"
-            )
-        region = strands.region(producer, consumer)
+            name = third.holder.name
+            text = f"'{name}' has to run between them: it depends on the first, and the second reads it"
+            return Reason("dependency", text, f"get '{name}' fused with one of them first, or do without its result")
         together = self._verdict(region)
-        kept = [origin.node.name for origin in consumer.origins if origin.node in region.outputs]
-        besides = f"; '{kept[0]}' is needed elsewhere too, so it would be written to memory anyway" if kept else ""
         if isinstance(together, str):
-            return "refused", together + besides
+            return Reason("refused", together)
         apart = [v for s in (producer, consumer) if isinstance(v := self._judge.verdict(strands.region(s)), Verdict)]
-        apart_us = sum(verdict.estimate.us for verdict in apart)
-        figures = f"one kernel would take {together.estimate.us:,.1f} us, against {apart_us:,.1f} us for the two"
-        if together.estimate.us >= apart_us:
-            return "slower", f"{figures}: {self._what_grows(together, apart)}{besides}"
+        change_us = together.estimate.us - sum(verdict.estimate.us for verdict in apart)
+        if change_us >= 0:
+            return Reason("slower", self._what_grows(together, apart), None, change_us)
         chosen = self._options.passes
         if FUSION.name in self._options.disabled_passes or (chosen is not None and FUSION.name not in chosen):
-            return "disabled", f"{figures}, but the pass '{FUSION.name}' is switched off"
-        return "missed", f"{figures}, but the greedy search of the pass '{FUSION.name}' did not get to this pair"
+            return Reason("disabled", f"the {FUSION.name} pass is switched off", "switch it on", change_us)
+        text = f"the greedy search of the {FUSION.name} pass did not get to this pair"
+        cure = "fence off their other neighbours with an opt-barrier, so that the search takes this pair"
+        return Reason("missed", text, cure, change_us)
 
     def _verdict(self, region: Region) -> Verdict | str:
         """The judge remembers a refusal in the names of the first region like this one, perhaps another layer's."""
@@ -116,23 +140,37 @@ class Reasons:
             return f"the shared memory that its {kinds} work needs would leave too few threads to hide latency"
         if before["tensor_us"] and not after["tensor_us"]:
             meanings[worst] = f"the product would leave the tensor cores, so the time of its {worst.split('_')[0]}"
-        return f"{meanings[worst]} grows from {before[worst]:,.1f} to {after[worst]:,.1f} us"
+        return f"{meanings[worst]} grows"
 
 
-def _not_a_kernel(holder: Instruction) -> str | None:
-    """What an instruction is, if the fusion pass has no say over it."""
+def _reader(strands: Strands, consumer: Strand, origin: Origin) -> Instruction:
+    """The first instruction that works on the array."""
+    inside, views = set(consumer.nodes), set[Instruction]()
+    for node in consumer.nodes:
+        outside = (
+            source.node for operand in node.operands if operand not in inside for source in strands.origins(operand)
+        )
+        if not views.isdisjoint(node.operands) or origin.node in outside:
+            if node not in strands.bitcasts:
+                return node
+            views.add(node)
+    return consumer.holder
+
+
+def _not_a_kernel(holder: Instruction) -> tuple[str, str | None] | None:
+    """What an instruction is, and the cure, if the fusion pass has no say over it."""
     if is_marked(holder, CUBLAS):
-        return "runs in cuBLAS, which takes and gives whole arrays in memory; without --cublas it could be fused"
+        return "runs in cuBLAS, which takes and gives whole arrays in memory", "compile without --cublas"
     if holder.op is Op.FUSION:
         return NOT_KERNELS[Op.COPY] if _only_copies(holder.calls[0]) else None
     if isinstance(holder.attrs, CustomCall):
-        return f'calls "{holder.attrs.custom_call_target}", which is opaque; written as HLO, it could be fused'
+        return f'calls "{holder.attrs.custom_call_target}", into which hlocc cannot see', "write it as HLO"
     if holder.op in NOT_KERNELS:
         return NOT_KERNELS[holder.op]
     if holder.op in (Op.REPLICA_ID, Op.PARTITION_ID):
-        return "is written by the runtime, since every rank runs the same kernels"
+        return "is written by the runtime, since every rank runs the same kernels", None
     op = holder.calls[0].root.op if holder.op is Op.ASYNC_START else holder.op
-    return f"is communication between ranks ({op}), which takes and gives whole arrays in memory"
+    return f"is communication between ranks ({op}), which takes and gives whole arrays in memory", None
 
 
 def _only_copies(body: Computation) -> bool:

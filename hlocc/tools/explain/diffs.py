@@ -1,14 +1,16 @@
 """What each pass changed."""
 
+import re
 from collections import defaultdict
 
 from hlocc.ir.graph import Module
 from hlocc.passes.manager import Step
 from hlocc.support.frozen import frozen
+from hlocc.tools.explain.lineage import Lineage
 from hlocc.tools.reporting import instruction_count
 
 CONTEXT = 2
-LONGEST_LINE = 600  # Constants and the entry's tuple can take megabytes.
+_LARGE_CONSTANT = re.compile(r'(?<= constant\()[{(][^"]{600,}[})](?=\))')  # Its values can take megabytes.
 
 Line = tuple[str, str]  # The heading of its computation, and its text.
 
@@ -27,12 +29,16 @@ class History:
 
     def __init__(self, module: Module) -> None:
         self.changes: list[Change] = []
-        self._lines = _lines(module)
+        self.lineage = Lineage()
+        self._module, self._lines = module, _lines(module)
 
     def add(self, step: Step) -> None:
         self.note(step.pass_.name, step.pass_.summary, dict(step.fired.most_common()), step.after, step.changed)
 
     def note(self, name: str, summary: str, fired: dict[str, int], module: Module, changed: bool = True) -> None:
+        if changed:
+            self.lineage.add(name, self._module, module)
+            self._module = module
         before, self._lines = self._lines, _lines(module) if changed else self._lines
         lines = diff(before, self._lines) if changed else []
         self.changes.append(Change(name, summary, fired, instruction_count(module), lines))
@@ -73,4 +79,5 @@ def diff(before: list[Line], after: list[Line]) -> list[str]:
 
 
 def shortened(line: str) -> str:
-    return line if len(line) <= LONGEST_LINE else f"{line[:LONGEST_LINE]} ..."
+    """Large constants are elided, as XLA does it. Nothing else is."""
+    return _LARGE_CONSTANT.sub("{...}", line)

@@ -11,10 +11,12 @@ from hlocc.codegen.llvm import to_ptx
 from hlocc.compiler import Compilation
 from hlocc.diagnostics import InternalError
 from hlocc.ir.graph import Computation
-from hlocc.passes.fusion.reasons import Boundary, Reasons
+from hlocc.ir.metadata import HOW_TO_GET_LINES, has_source_lines
+from hlocc.passes.fusion.reasons import Reasons
 from hlocc.passes.fusion.strands import Strands
 from hlocc.support.frozen import frozen
 from hlocc.tools import ptxas
+from hlocc.tools.explain.boundaries import Boundary, describe_boundary
 from hlocc.tools.explain.labels import Labels
 from hlocc.tools.explain.launches import Launch, describe_launches
 from hlocc.tools.explain.memory import Memory, describe_memory
@@ -27,7 +29,7 @@ class Explanation:
 
     @cached_property
     def labels(self) -> Labels:
-        return Labels(self.compilation.schedule.module)
+        return Labels(self.compilation.module, self.compilation.schedule.module)
 
     @cached_property
     def launches(self) -> list[Launch]:
@@ -48,7 +50,13 @@ class Explanation:
     def boundaries(self) -> list[Boundary]:
         all_strands, reasons = self.strands.values(), Reasons(self.compilation.options)
         self.compilation.progress("asking why kernels were not fused")
-        return [boundary for strands in all_strands for boundary in reasons.boundaries(strands)]
+        launches, target = {launch.name: launch for launch in self.launches}, self.compilation.options.target
+        separations = (separation for strands in all_strands for separation in reasons.separations(strands))
+        return [describe_boundary(separation, launches, self.labels, target) for separation in separations]
+
+    @cached_property
+    def hint(self) -> str | None:
+        return None if has_source_lines(self.compilation.module) else HOW_TO_GET_LINES
 
     @cached_property
     def summary(self) -> dict[str, Any]:

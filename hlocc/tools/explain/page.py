@@ -7,6 +7,8 @@ it first needs them.
 import base64
 import gzip
 import json
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from importlib.resources import files
@@ -17,15 +19,17 @@ from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.printer import format_instruction
 from hlocc.ir.queries import scalar_constant
+from hlocc.ir.rewrite import runs_launches
 from hlocc.lowering.launches import launching
+from hlocc.lowering.schedule import callees_run, counted_trips
 from hlocc.passes.fusion.strands import Strands
 from hlocc.tools.explain.diffs import History, shortened
 from hlocc.tools.explain.explanation import Explanation
 from hlocc.tools.explain.highlighting import hlo_lines, ptx_lines
-from hlocc.tools.explain.labels import Labels
+from hlocc.tools.explain.labels import Labels, array_name
 
 WEB = files("hlocc.tools.explain") / "web"
-SCRIPTS = ("common.js", "overview.js", "memory.js", "graph.js", "listings.js", "main.js")
+SCRIPTS = ("common.js", "reasons.js", "overview.js", "memory.js", "graph.js", "listings.js", "search.js", "main.js")
 
 
 def format_page(explanation: Explanation, history: History) -> str:
@@ -53,6 +57,10 @@ def _packs(explanation: Explanation, history: History) -> Iterator[tuple[str, An
     compilation.progress("writing the page")
     report["target"] = asdict(compilation.options.target)
     report["memory"]["buffers"] = [asdict(buffer) for buffer in explanation.memory.buffers]
+    report["hint"] = explanation.hint
+    report["loops"] = list(_loops(explanation))
+    for boundary, links in zip(report["not_fused"], _links(explanation)):
+        boundary["links"] = links
     history.note("schedule", "Order the launches, and copy what cannot share a buffer", {}, compilation.schedule.module)
     report["passes"] = []
     for number, change in enumerate(history.changes):
@@ -66,6 +74,8 @@ def _packs(explanation: Explanation, history: History) -> Iterator[tuple[str, An
 
     yield "dagre", (files("xstatic.pkg.dagre") / "data" / "dagre.js").read_text(encoding="utf-8")
     labels = explanation.labels
+    index = history.lineage.index(compilation.module, compilation.schedule.module, labels)
+    yield "index", list(map(asdict, index))
     yield "graph", [unit for c, strands in explanation.strands.items() for unit in _units(c.name, strands, labels)]
     launches = (labels.instructions[node] for node, _ in launching(compilation.schedule.module.entry))
     yield "hlo", [hlo_lines(_listing(node)) for node in launches]
@@ -73,8 +83,44 @@ def _packs(explanation: Explanation, history: History) -> Iterator[tuple[str, An
         yield f"ptx-{kernel}", ptx_lines(ptx)
 
 
+def _loops(explanation: Explanation) -> Iterator[dict[str, Any]]:
+    """Each loop and conditional, with the launches and loops directly inside it."""
+    labels, steps = explanation.labels, set(explanation.memory.steps)
+    for computation in labels.computations:
+        for node in filter(runs_launches, computation.callers):
+            roles = ["condition", "body"] if node.op is Op.WHILE else [f"branch {n}" for n in range(len(node.calls))]
+            parts = [
+                {"role": role, "steps": [name for name in map(labels.name, callee.instructions) if name in steps]}
+                for role, callee in zip(roles, node.calls)
+                if callee in callees_run(node)
+            ]
+            trips = counted_trips(node) if node.op is Op.WHILE else None
+            yield {
+                "name": labels.name(node),
+                "kind": str(node.op),
+                "source": labels.source(node),
+                "trips": trips,
+                "parts": parts,
+            }
+
+
+def _links(explanation: Explanation) -> Iterator[dict[str, str]]:
+    """For each boundary, the launch that holds each name in its texts. The two launches themselves come first."""
+    inside: dict[str, set[str]] = defaultdict(set)
+    anywhere: dict[str, str] = {}
+    for strand in (strand for strands in explanation.strands.values() for strand in strands.all):
+        inside[strand.holder.name].update(node.name for node in strand.nodes)
+        anywhere |= dict.fromkeys((node.name for node in (strand.holder, *strand.outputs)), strand.holder.name)
+    for boundary in explanation.boundaries:
+        names = re.findall(r"'([\w.-]+)'", f"'{boundary.array}' {boundary.reason} {boundary.advice}")
+        pair = boundary.producer, boundary.consumer
+        holders = {name: next((unit for unit in pair if name in inside[unit]), anywhere.get(name)) for name in names}
+        yield {name: holder for name, holder in holders.items() if holder}
+
+
 def _listing(launch: Instruction) -> str:
-    lines = [format_instruction(launch)]
+    arrays = tuple(operand.replace(name=array_name(operand)) for operand in launch.operands)
+    lines = [format_instruction(launch.replace(operands=arrays))]
     if launch.op is Op.FUSION:
         body = launch.calls[0]
         inside = [f"  {'ROOT ' * (node is body.root)}{format_instruction(node)}" for node in body.instructions]
@@ -96,7 +142,7 @@ def _units(computation: str, strands: Strands, labels: Labels) -> list[dict[str,
             "name": node.name,
             "op": str(node.op),
             "kind": node.op.kind.name.lower(),
-            "shape": shortened(str(node.shape)),
+            "shape": str(node.shape),
             "source": labels.source(node),
             "operands": [place[operand] for operand in dict.fromkeys(operands)],
         }

@@ -1,5 +1,6 @@
 """The report for a terminal. Whatever comes from the module is a `Text`, in which rich sees no markup."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
@@ -14,8 +15,8 @@ from rich.text import Text
 from hlocc.tools.explain.explanation import Explanation
 from hlocc.tools.explain.launches import Launch
 from hlocc.tools.explain.memory import Memory
+from hlocc.tools.explain.units import format_bytes, format_flops, format_time
 from hlocc.tools.ptxas import Resources
-from hlocc.tools.reporting import printable
 
 T = TypeVar("T")
 
@@ -41,12 +42,12 @@ def format_text(explanation: Explanation, limit: int | None, stream: TextIO) -> 
 
 def _summary(explanation: Explanation) -> Iterator[RenderableType]:
     summary = explanation.summary
-    sent = f", {_bytes(size)} communicated" if (size := summary["communicated_bytes"]) else ""
+    sent = f", {format_bytes(size)} communicated" if (size := summary["communicated_bytes"]) else ""
     yield Text.assemble(
         (f"{summary['module']} for {summary['arch']}: ", "bold"),
         f"{_counted(summary['launches'], 'launch', 'launches')}, {_counted(summary['distinct_kernels'], 'kernel')}, ",
-        (_time(summary["cost_model_us"]), "bold"),
-        f", {_bytes(summary['traffic_bytes'])} moved{sent}, {_flops(summary['flops'])} flops",
+        (format_time(summary["cost_model_us"]), "bold"),
+        f", {format_bytes(summary['traffic_bytes'])} moved{sent}, {format_flops(summary['flops'])} flops",
     )
     times: dict[str, float] = {}
     for launch in explanation.launches:
@@ -56,6 +57,8 @@ def _summary(explanation: Explanation) -> Iterator[RenderableType]:
         yield Text("Time is bound by: " + ", ".join(f"{b} {times[b] / sum(times.values()):.0%}" for b in longest))
     overlap = " The total takes no overlap of collectives into account." if sent else ""
     yield Text(f"Times are estimates of the cost model, not measurements.{overlap}", "dim")
+    if explanation.hint:
+        yield Text(explanation.hint, "dim")
 
 
 def _launches(explanation: Explanation, limit: int | None, width: int) -> Iterator[RenderableType]:
@@ -76,7 +79,7 @@ def _launches(explanation: Explanation, limit: int | None, width: int) -> Iterat
     yield _heading("Launches, longest in total first", "Time, bytes and flops are for one run")
     yield table
     rest = [launch for group in alike[len(shown) :] for launch in group]
-    yield from _more(len(rest), f"taking {_time(sum(launch.total_us for launch in rest))}")
+    yield from _more(len(rest), f"taking {format_time(sum(launch.total_us for launch in rest))}")
 
 
 def _work(launch: Launch) -> Hashable:
@@ -89,7 +92,7 @@ def _description(group: list[Launch]) -> RenderableType:
     name = Text.assemble((launch.name, "bold"), f" +{len(group) - 1} alike" * (len(group) > 1), f"  {launch.source}")
     what = f"{launch.kind}: {_tally(launch.ops)}" if launch.kernels else launch.kind
     if launch.communicated_bytes:
-        what += f": {_bytes(launch.communicated_bytes)} communicated"
+        what += f": {format_bytes(launch.communicated_bytes)} communicated"
     shapes = f"{_tally(Counter(launch.results))} <- {_tally(Counter(launch.operands)) or '()'}"
     return Group(name, Padding(Text("\n".join(filter(None, (launch.op_name, what, shapes))), "dim"), (0, 0, 0, 2)))
 
@@ -101,31 +104,35 @@ def _figures(group: list[Launch], total_us: float, resources: dict[str, Resource
     if any(kernel.spill_bytes for kernel in used):
         registers.append("+spill", "red")
     return [
-        Text(_time(launch.us), "bold"),
+        Text(format_time(launch.us), "bold"),
         Text(f"{sum(other.total_us for other in group) / total_us:.0%}"),
         Text(launch.bound, BOUND_COLOURS.get(launch.bound, "magenta")),
         Text(f"{sum(other.runs for other in group):,}"),
         Text("+".join(f"{kernel.blocks}x{kernel.threads}" for kernel in launch.kernels) or "-"),
         registers,
-        Text(_bytes(launch.traffic_bytes)),
-        Text(_flops(launch.flops) if launch.flops else "-"),
+        Text(format_bytes(launch.traffic_bytes)),
+        Text(format_flops(launch.flops) if launch.flops else "-"),
     ]
 
 
 def _boundaries(explanation: Explanation, limit: int | None) -> Iterator[RenderableType]:
     work = {launch.name: _work(launch) for launch in explanation.launches}
-    runs = {launch.name: launch.runs for launch in explanation.launches}
     alike = _grouped(
         explanation.boundaries,
         lambda b: (work.get(b.producer, b.producer), work.get(b.consumer, b.consumer), b.bytes, b.cause),
-        lambda b: b.bytes * runs.get(b.consumer, 1),
+        lambda b: b.gain_us,
     )
     if alike:
-        yield _heading("Not fused, most bytes first")
-    for first, *others in alike[:limit]:
+        yield _heading("Not fused, most to gain first")
+    for group in alike[:limit]:
+        first, others, gain_us = group[0], len(group) - 1, sum(boundary.gain_us for boundary in group)
         pair = f"{first.producer} -> {first.consumer}"
-        yield Text.assemble((pair, "bold"), f" +{len(others)} alike" * bool(others), f"  {_bytes(first.bytes)}")
-        yield Padding(Text.assemble((f"{first.cause}: ", "yellow"), printable(first.reason)), (0, 2), expand=False)
+        passing = f"  {format_bytes(first.bytes)}  {first.producer_source} -> {first.consumer_source}"
+        yield Text.assemble((pair, "bold"), f" +{others} alike" * bool(others), passing)
+        share = gain_us / (explanation.summary["cost_model_us"] or math.inf)
+        gain = f"At most {format_time(gain_us)} ({share:.1%}) to gain. " if gain_us else ""
+        reason = Text.assemble((f"{first.cause}: ", "yellow"), first.reason, "\n", gain, first.advice)
+        yield Padding(reason, (0, 2), expand=False)
     yield from _more(sum(map(len, alike[limit:])) if limit else 0)
 
 
@@ -133,9 +140,9 @@ def _memory(memory: Memory, limit: int | None) -> Iterator[RenderableType]:
     peak, live, lines = max(memory.live_bytes), memory.at_peak, memory.by_source()
     if not peak:
         return
-    allocated = ", ".join(f"{role} {_bytes(size)}" for role, size in memory.allocated_bytes.items() if size)
-    yield _heading(f"Peak memory: {_bytes(peak)} live at {memory.steps[memory.peak_step]}")
-    yield Text(f"Allocated: {_bytes(sum(memory.allocated_bytes.values()))} ({allocated})")
+    allocated = ", ".join(f"{role} {format_bytes(size)}" for role, size in memory.allocated_bytes.items() if size)
+    yield _heading(f"Peak memory: {format_bytes(peak)} live at {memory.steps[memory.peak_step]}")
+    yield Text(f"Allocated: {format_bytes(sum(memory.allocated_bytes.values()))} ({allocated})")
     sizes = ("size", "share")
     buffers = _table(*_right(sizes), *(Column(name, overflow="fold") for name in ("buffer", "role", "source", "until")))
     for buffer in live[:limit]:
@@ -146,16 +153,21 @@ def _memory(memory: Memory, limit: int | None) -> Iterator[RenderableType]:
         )
         what = Text.assemble((buffer.name, "bold"), f" {buffer.shape}")
         buffers.add_row(
-            _bytes(buffer.bytes), f"{buffer.bytes / peak:.0%}", what, buffer.role, Text(buffer.source), Text(until)
+            format_bytes(buffer.bytes),
+            f"{buffer.bytes / peak:.0%}",
+            what,
+            buffer.role,
+            Text(buffer.source),
+            Text(until),
         )
     yield buffers
     yield from _more(
-        len(live) - buffers.row_count, f"holding {_bytes(sum(b.bytes for b in live[buffers.row_count :]))}"
+        len(live) - buffers.row_count, f"holding {format_bytes(sum(b.bytes for b in live[buffers.row_count :]))}"
     )
 
     sources = _table(*_right((*sizes, "buffers")), Column("source", overflow="fold"))
     for source, size, count in islice(lines, limit):
-        sources.add_row(_bytes(size), f"{size / peak:.0%}", f"{count:,}", Text(source))
+        sources.add_row(format_bytes(size), f"{size / peak:.0%}", f"{count:,}", Text(source))
     yield _heading("Peak memory by source line")
     yield sources
     yield from _more(len(lines) - sources.row_count)
@@ -193,21 +205,3 @@ def _tally(counts: dict[str, int]) -> str:
 
 def _counted(count: int, one: str, many: str = "") -> str:
     return f"{count:,} {one if count == 1 else many or f'{one}s'}"
-
-
-def _scaled(amount: float, step: int, units: Sequence[str]) -> str:
-    power = next((i for i in range(len(units)) if amount < step ** (i + 1)), len(units) - 1)
-    scaled = amount / step**power
-    return f"{scaled:.3g}{units[power]}" if scaled < 999.5 else f"{scaled:,.0f}{units[power]}"
-
-
-def _bytes(size: int) -> str:
-    return _scaled(size, 1024, (" B", " KiB", " MiB", " GiB", " TiB"))
-
-
-def _time(us: float) -> str:
-    return _scaled(us, 1000, (" us", " ms", " s"))
-
-
-def _flops(count: int) -> str:
-    return _scaled(count, 1000, ("", "k", "M", "G", "T", "P"))

@@ -5,10 +5,10 @@ const MOST_NEIGHBOURS = 30;
 const ENOUGH_UNITS = 9; // With fewer, neighbours' neighbours are drawn too.
 const ENOUGH_NODES = 22; // Fusions that do not fit are drawn closed.
 const MOST_NODES_SELECTED = 250;
-const MOST_REASONS = 100;
 const LETTER_WIDTH = 6.6;
 const MARGIN = 30;
 const LONGEST_LABEL = 30;
+const KEY_STEP = 60; // Pixels.
 
 const cut = (text, length = LONGEST_LABEL) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 
@@ -26,36 +26,22 @@ async function loadGraph() {
   return units;
 }
 
-async function graphView(report, selected, name) {
+async function graphView(report, { selected, detail }) {
   const units = await (graphLoading ??= loadGraph());
-  const centre = units.get(name) ?? units.get(selected?.name) ?? units.values().next().value;
+  const centre = units.get(selected) ?? units.values().next().value;
   if (!centre) return [html("p.faint", {}, "The module computes nothing.")];
   const drawn = neighbourhood(centre, report);
-  const whole = [...units.values()].filter((unit) => unit.computation === centre.computation).length;
-  const note = `${drawn.size} of the ${count(whole)} launches and inputs of ${centre.computation} · click one to go there, drag to move, scroll to zoom`;
-  const launch = report.byName.get(centre.name);
+  const all = [...units.values()].filter((unit) => unit.computation === centre.computation).length;
+  const note = `${drawn.size} of the ${count(all)} launches and inputs of ${centre.computation} · drag or arrows to move, wheel or + − to zoom`;
   return [
-    launch && launchCard(launch),
+    stepCard(report, centre.name, "graph"),
     html(
       "div.row.fill",
       {},
-      html("section.card.canvas", {}, drawing(layOut(drawn, report), centre), html("p.faint", {}, note)),
-      html("section.card.side", {}, heading("Why not fused"), reasonsOf(centre, report)),
+      html("section.card.canvas", {}, html("div", {}, drawing(layOut(drawn, report), centre, detail)), html("p.faint", {}, note)),
+      html("section.card.side", {}, heading("Why not fused"), reasonsOf(report, centre.name)),
     ),
   ];
-}
-
-function reasonsOf(unit, report) {
-  const boundaries = report.not_fused.filter((b) => b.producer === unit.name || b.consumer === unit.name);
-  const reason = (b) => {
-    const [relation, other] = b.producer === unit.name ? ["feeds ", b.consumer] : ["reads ", b.producer];
-    const link = html("a", { href: address("graph", other) }, other);
-    return html("div.reason", {}, relation, link, ` · ${bytes(b.bytes)}`, html("p.faint", {}, chip(b.cause), " ", b.reason));
-  };
-  boundaries.sort((a, b) => b.bytes - a.bytes);
-  const left = boundaries.length - MOST_REASONS;
-  if (!boundaries.length) return html("p.faint", {}, "It has no neighbour to fuse with.");
-  return [boundaries.slice(0, MOST_REASONS).map(reason), left > 0 && html("p.faint", {}, `and ${count(left)} smaller ones`)];
 }
 
 /** The nearest units, each with whether it is drawn open. Inputs are ends: their other readers are not near. */
@@ -97,7 +83,7 @@ function layOut(drawn, report) {
     if (!open) graph.setNode(key(unit.name), box(unit, [unit.name, `${unit.nodes.length} instructions`], "closed", about));
     for (const [index, node] of open ? unit.nodes.entries() : []) {
       const tip = `${node.name} = ${node.shape} ${node.op}\n${node.source}`;
-      graph.setNode(key(unit.name, index), box(unit, [isGroup ? node.op : node.name, node.shape], node.kind, tip));
+      graph.setNode(key(unit.name, index), { ...box(unit, [node.name, `${node.op} ${node.shape}`], node.kind, tip), name: node.name, isInGroup: isGroup });
       if (isGroup) graph.setParent(key(unit.name, index), unit.name + " group");
     }
   }
@@ -114,13 +100,15 @@ function layOut(drawn, report) {
   return graph;
 }
 
-function drawing(graph, centre) {
+/** Tab stops once at each unit. `found` names an instruction of the centre to point out. */
+function drawing(graph, centre, found) {
   const boxes = graph.nodes().map((key) => graph.node(key));
   const groups = boxes.filter((box) => box.isGroup);
-  const shape = ({ unit, isGroup, lines = [], tone, tip, x, y, width, height }) =>
+  const isFound = (box) => box.unit === centre && found && box.name === found;
+  const shape = ({ unit, name, isGroup, isInGroup, lines = [], tone, tip, x, y, width, height }) =>
     svg(
-      isGroup ? "a.group" : "a.node",
-      { href: address("graph", unit.name), tone, tip, "aria-current": unit === centre },
+      isGroup ? "a.group" : isFound({ unit, name }) ? "a.node.found" : "a.node",
+      { href: address("graph", unit.name), tone, tip, tabindex: isInGroup ? -1 : 0, "aria-label": unit.name, "aria-current": unit === centre },
       svg("rect", { x: x - width / 2, y: y - height / 2, width, height, rx: isGroup ? 10 : 6 }),
       lines.map((line, i) => svg(i ? "text" : "text.title", { x, y: y - 3 + 14 * i, "text-anchor": "middle" }, line)),
     );
@@ -138,8 +126,8 @@ function drawing(graph, centre) {
     groups.map(caption),
   );
   const marker = svg("marker", { ...arrow, markerUnits: "userSpaceOnUse" }, svg("path", { d: "M0,0 L8,4 L0,8 z" }));
-  const picture = svg("svg", {}, marker, scene);
-  pannable(picture, scene, graph.graph(), boxes.find((box) => box.unit === centre));
+  const picture = svg("svg", { tabindex: 0, role: "group", "aria-label": "Graph" }, marker, scene);
+  pannable(picture, scene, graph.graph(), boxes.find(isFound) ?? boxes.find((box) => box.unit === centre));
   return picture;
 }
 
@@ -153,19 +141,20 @@ function curve([first, ...rest]) {
   return `M${first.x},${first.y} ${bends.join(" ")} L${last.x},${last.y}`;
 }
 
-/** Starts on the whole drawing if that can be read, and else on the focus. Dragging moves it, and the wheel zooms. */
-function pannable(picture, scene, whole, focus) {
+/** Starts on the whole drawing if that can be read, and else on the focus. The pointer and the keys move and zoom it. */
+function pannable(picture, scene, extent, focus) {
   let [x, y, zoom] = [0, 0, 0];
   const place = () => scene.setAttribute("transform", `translate(${x},${y}) scale(${zoom})`);
   new ResizeObserver(([{ contentRect: { width, height } }]) => {
     if (zoom || !width) return;
-    const fit = Math.min(width / (whole.width + 2 * MARGIN), height / (whole.height + 2 * MARGIN), 1.2);
+    const fit = Math.min(width / (extent.width + 2 * MARGIN), height / (extent.height + 2 * MARGIN), 1.2);
     zoom = Math.max(fit, 0.75);
     const offset = (room, size, at) => {
       const spare = room - size * zoom;
       return spare > MARGIN ? spare / 2 : Math.min(Math.max(room / 2 - at * zoom, spare - MARGIN), MARGIN);
     };
-    [x, y] = [offset(width, whole.width, focus.x), offset(height, whole.height, focus.y)];
+    const middle = Math.min(focus.y, focus.y - focus.height / 2 + (height / 2 - MARGIN) / zoom); // A tall one shows its top.
+    [x, y] = [offset(width, extent.width, focus.x), offset(height, extent.height, middle)];
     place();
   }).observe(picture);
 
@@ -178,12 +167,30 @@ function pannable(picture, scene, whole, focus) {
     [x, y, dragged] = [x + movementX, y + movementY, dragged + Math.hypot(movementX, movementY)];
     place();
   });
+  const zoomAt = (pointX, pointY, wanted) => {
+    const factor = Math.min(Math.max(zoom * wanted, 0.05), 3) / zoom;
+    [x, y, zoom] = [pointX + (x - pointX) * factor, pointY + (y - pointY) * factor, zoom * factor];
+    place();
+  };
   picture.addEventListener("wheel", (event) => {
     event.preventDefault();
     const { left, top } = picture.getBoundingClientRect();
-    const [pointerX, pointerY] = [event.clientX - left, event.clientY - top];
-    const factor = Math.min(Math.max(zoom * Math.exp(-event.deltaY / 500), 0.05), 3) / zoom;
-    [x, y, zoom] = [pointerX + (x - pointerX) * factor, pointerY + (y - pointerY) * factor, zoom * factor];
+    zoomAt(event.clientX - left, event.clientY - top, Math.exp(-event.deltaY / 500));
+  });
+  picture.addEventListener("keydown", (event) => {
+    dragged = 0;
+    const move = { ArrowLeft: [1, 0], ArrowRight: [-1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] }[event.key];
+    const factor = { "+": 1.25, "=": 1.25, "-": 0.8 }[event.key];
+    if (event.altKey || event.ctrlKey || event.metaKey || !(move || factor)) return;
+    event.preventDefault();
+    if (move) [x, y] = [x + KEY_STEP * move[0], y + KEY_STEP * move[1]];
+    zoomAt(picture.clientWidth / 2, picture.clientHeight / 2, factor ?? 1);
+  });
+  picture.addEventListener("keyup", ({ key, target }) => {
+    if (key !== "Tab" || target === picture) return;
+    const [box, frame] = [target.getBoundingClientRect(), picture.getBoundingClientRect()];
+    const shift = (start, end, low, high) => (start < low || end > high ? Math.max((high - low - end + start) / 2, MARGIN) + low - start : 0);
+    [x, y] = [x + shift(box.left, box.right, frame.left, frame.right), y + shift(box.top, box.bottom, frame.top, frame.bottom)];
     place();
   });
 }

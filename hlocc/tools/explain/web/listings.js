@@ -1,49 +1,65 @@
 // A kernel's HLO beside its PTX, and what each pass changed.
 
 const LINE_HEIGHT = 18;
+const LINES_IN_A_BLOCK = 200;
 
-/** The only markup that the page takes from its data: lines that Pygments has escaped and highlighted. */
-function highlighted(lines) {
-  return rows(".code", lines, LINE_HEIGHT, (line) => Object.assign(html("div"), { innerHTML: line }));
+/** All the lines are in the page, to be searched and selected. The browser lays out only the blocks that are in sight. */
+function listing(kind, title, note, lines, makeBlock, ...above) {
+  const code = html("div.code", { tabindex: 0, role: "region", "aria-label": title });
+  for (let first = 0; first < lines.length; first += LINES_IN_A_BLOCK) {
+    const some = lines.slice(first, first + LINES_IN_A_BLOCK);
+    const block = code.appendChild(makeBlock(some));
+    block.style.containIntrinsicHeight = `auto ${some.length * LINE_HEIGHT}px`;
+  }
+  const copy = async ({ target }) => {
+    getSelection().selectAllChildren(code);
+    try {
+      await navigator.clipboard.writeText(code.textContent);
+      target.textContent = "Copied";
+    } catch {
+      target.textContent = "Selected: now copy it";
+    }
+  };
+  const top = html("div.top", {}, heading(title, note), html("button", { onclick: copy }, "Copy"));
+  return html(`section.card${kind}`, {}, top, above, code);
 }
 
-async function codeView(report, launch) {
-  if (!launch) return [html("p.faint", {}, "The module has no launch.")];
+/** The only markup that the page takes from its data: lines that Pygments has escaped and highlighted. */
+const highlighted = (lines) => Object.assign(html("pre"), { innerHTML: lines.map((line) => `<span>${line}\n</span>`).join("") });
+const marked = (lines) => html("pre", {}, lines.map((line) => html("span", { tone: line[0] }, `${line}\n`)));
+
+async function codeView(report, { selected }) {
+  const [launch, card] = [report.byName.get(selected), stepCard(report, selected, "code")];
+  if (!launch) return [card ?? html("p.faint", {}, selected ? `${selected} is no launch, so it has no code.` : "The module has no launch.")];
   const names = launch.kernels.map((kernel) => kernel.name);
   const hlo = (await unpack("hlo"))[report.launches.indexOf(launch)];
   const ptx = (await Promise.all(names.map((name) => unpack(`ptx-${name}`)))).flat();
-  const noKernel = html("p.faint", {}, `This ${launch.kind} is no kernel of hlocc's, so it has no PTX.`);
-  return [
-    launchCard(launch),
-    html(
-      "div.row.fill",
-      {},
-      html("section.card.hlo", {}, heading("HLO"), highlighted(hlo)),
-      html("section.card.ptx", {}, heading("PTX", names.join(", ")), names.length ? highlighted(ptx) : noKernel),
-    ),
-  ];
+  const noKernel = html("section.card.ptx", {}, html("p.faint", {}, `This ${launch.kind} is no kernel of hlocc's, so it has no PTX.`));
+  const right = names.length ? listing(".ptx", "PTX", names.join(", "), ptx, highlighted) : noKernel;
+  return [card, html("div.row.fill", {}, listing(".hlo", "HLO", "", hlo, highlighted), right)];
 }
 
-async function passesView(report, selected, name) {
+async function passesView(report, { name: launch, detail }) {
   const changed = [...report.passes.entries()].filter(([, pass]) => pass.added || pass.removed);
-  const [number, pass] = changed.find(([number]) => String(number) === name) ?? changed[0];
+  if (!changed.length) return [html("p.faint", {}, "No pass changed the module.")];
+  const [number, pass] = changed.find(([number]) => String(number) === detail) ?? changed[0];
   const item = ([other, { name, added, removed, instructions }]) =>
     html(
       "a.item",
-      { href: address("passes", other), "aria-current": other === number, style: "padding: 5px 10px" },
+      { href: address("passes", launch, other), "aria-current": other === number, style: "padding: 5px 10px" },
       html("b.cut", {}, name),
       html("span", {}, chip("+", `+${count(added)}`), " ", chip("-", `−${count(removed)}`)),
       html("span.faint", {}, `leaves ${count(instructions)} instructions`),
     );
   const idle = new Set(report.passes.map((pass) => pass.name).filter((name) => changed.every(([, pass]) => pass.name !== name)));
   const fired = Object.entries(pass.fired).map(([rule, times]) => chip("rule", `${rule} × ${count(times)}`));
-  const lines = rows(".code", await unpack(`diff-${number}`), LINE_HEIGHT, (line) => html("div", { tone: line[0] }, line));
+  const lines = await unpack(`diff-${number}`);
   return [
     html(
       "div.row.fill",
       {},
       html("section.card.side", {}, heading("Passes"), changed.map(item), html("p.faint", {}, `No change: ${[...idle].join(", ")}`)),
-      html("section.card.diff", {}, heading(pass.name, pass.summary), html("p.legend", {}, fired), lines),
+      listing(".diff", pass.name, pass.summary, lines, marked, html("p.legend", {}, fired)),
     ),
   ];
 }

@@ -1,45 +1,56 @@
-// The list of launches, the tabs, and the address `#view/name`, which decides what is shown.
+// The tabs, and the address `#view/launch/detail`, which alone decides what is shown.
 
 const VIEWS = { overview, graph: graphView, code: codeView, memory: memoryView, passes: passesView };
-const ITEM_HEIGHT = 52;
+
+function decoded(text) {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text;
+  }
+}
 
 async function start() {
   const report = await unpack("report");
   report.byName = new Map(report.launches.map((launch) => [launch.name, launch]));
+  report.alike = grouped(report.launches, workOf);
   const byId = (id) => document.getElementById(id);
-  const longest = [...report.launches].sort((a, b) => totalTime(b) - totalTime(a));
-  const words = (launch) => [launch.name, launch.kind, launch.bound, launch.source, launch.op_name, Object.keys(launch.ops), launch.results, launch.operands];
-  let [view, selected, list] = ["overview", longest[0], null];
+  const [longest = []] = [...report.alike.values()].sort((a, b) => sum(b, totalTime) - sum(a, totalTime));
+  let [view, selected, list] = ["overview", longest[0]?.name, null];
 
-  const item = (launch) =>
-    html(
-      "a.item",
-      { href: address(view === "code" || view === "memory" ? view : "graph", launch.name), "aria-current": launch === selected },
-      html("b.cut", {}, launch.name),
-      html("span", {}, (launch.runs > 1 ? `${count(launch.runs)} × ` : "") + time(launch.us)),
-      html("span.faint.cut", {}, `${launch.kind} · ${launch.results.join(", ")}`),
-      html("span.bar", { tone: launch.bound, style: `width: ${percent(totalTime(launch), totalTime(longest[0]))}` }),
-    );
+  function item(entry) {
+    const opens = view === "code" || view === "memory" ? view : "graph";
+    return entry.group ? launchItem(entry.group, sum(longest, totalTime), opens, selected) : instructionItem(entry, opens);
+  }
 
-  function listLaunches() {
-    const wanted = byId("filter").value.toLowerCase().split(/\s+/);
-    const matches = (launch) => wanted.every((word) => words(launch).join(" ").toLowerCase().includes(word));
-    list = rows("", (byId("order").value === "longest" ? longest : report.launches).filter(matches), ITEM_HEIGHT, item);
-    byId("launches").replaceChildren(list);
+  async function listLaunches() {
+    const query = byId("filter").value;
+    const entries = await entriesFor(report, query, byId("order").value);
+    if (query !== byId("filter").value) return;
+    list = rows(entries, ITEM_HEIGHT, item);
+    byId("launches").replaceChildren(entries.length || !query ? list : html("p.faint", {}, "Nothing has that name or line."));
+    byId("launches").dataset.listed = query;
+    list.redraw();
   }
 
   async function show() {
     const asked = location.hash;
-    const [wanted, name] = asked.slice(1).split("/");
+    const [wanted, name, detail] = asked.slice(1).split("/").map(decoded);
     view = Object.hasOwn(VIEWS, wanted) ? wanted : "overview";
-    selected = report.byName.get(name) ?? selected;
-    const tab = (other) => html("a", { href: address(other), "aria-current": other === view }, other[0].toUpperCase() + other.slice(1));
-    byId("tabs").replaceChildren(...Object.keys(VIEWS).map(tab));
-    list.reveal(selected);
-    const content = await VIEWS[view](report, selected, name);
+    selected = name || longest[0]?.name;
+    for (const tab of byId("tabs").children) {
+      tab.href = address(tab.dataset.view, name);
+      tab.setAttribute("aria-current", tab.dataset.view === view);
+    }
+    if (detail) list.redraw();
+    else list.reveal(({ group }) => group?.some((launch) => launch.name === selected));
+    const content = await VIEWS[view](report, { selected, name, detail });
     if (location.hash !== asked) return;
+    const hadFocus = byId("view").contains(document.activeElement);
     byId("view").replaceChildren(...content.filter(Boolean));
     byId("view").dataset.shown = asked;
+    byId("view").scrollTop = 0;
+    if (hadFocus) (byId("view").querySelector('[aria-current="true"]') ?? byId("view")).focus({ preventScroll: true });
     byId("tip").hidden = true;
   }
 
@@ -57,9 +68,16 @@ async function start() {
   byId("module").textContent = report.summary.module;
   byId("arch").textContent = `${report.summary.arch} · ${count(report.summary.instructions)} instructions`;
   for (const id of ["filter", "order"]) byId(id).addEventListener("input", listLaunches);
-  addEventListener("hashchange", show);
+  byId("filter").addEventListener("keydown", ({ key }) => key === "Enter" && listLaunches().then(() => list.open()));
+  const tab = (other) => html("a", { "data-view": other }, other[0].toUpperCase() + other.slice(1));
+  byId("tabs").append(...Object.keys(VIEWS).map(tab));
   addEventListener("pointermove", showTip);
-  listLaunches();
+  addEventListener("focusin", ({ target }) => {
+    const { left, bottom } = target.getBoundingClientRect();
+    if (target.matches(":focus-visible")) showTip({ target, clientX: left, clientY: bottom - 12 });
+  });
+  await listLaunches();
+  addEventListener("hashchange", show);
   await show();
 }
 

@@ -4,10 +4,10 @@ const ROLES = ["parameter", "constant", "result", "temporary"];
 const WIDE_PLOT = { width: 1120, height: 250, left: 58, right: 1108, top: 22, bottom: 212 };
 const ROWS_OF_MEMORY = 200;
 
-function memoryView(report, selected, name) {
+function memoryView(report, { name }) {
   const { memory } = report;
-  const named = memory.steps.findIndex((step) => step.name === name);
-  const step = named < 0 ? memory.peak_step : named;
+  const asked = memory.steps.findIndex((step) => step.name === name);
+  const step = asked < 0 ? memory.peak_step : asked;
   const open = (chosen) => (location.hash = address("memory", memory.steps[chosen].name));
   const live = memory.buffers.filter((buffer) => buffer.first <= step && step <= buffer.last);
   const total = memory.steps[step].live_bytes;
@@ -15,12 +15,12 @@ function memoryView(report, selected, name) {
     .map(([source, buffers]) => [source, sum(buffers, (buffer) => buffer.bytes), buffers.length])
     .sort((a, b) => b[1] - a[1]);
 
-  const link = (index) => html("a", { href: address("graph", memory.steps[index].name) }, memory.steps[index].name);
-  const until = (buffer) => (buffer.role !== "temporary" && buffer.last === memory.steps.length - 1 ? "the end" : link(buffer.last));
-  const bufferRow = (b) => [bytes(b.bytes), b.name, b.shape, chip(b.role), [b.source, b.op_name].join(" "), until(b)];
-  const sourceRow = ([source, size, buffers]) => [bytes(size), percent(size, total), count(buffers), source];
-  const shown = (all) => (all.length > ROWS_OF_MEMORY ? `the largest ${ROWS_OF_MEMORY} of ${count(all.length)}` : "");
-  const listing = (columns, all, row) => html("div.scroll", {}, table(columns, all.slice(0, ROWS_OF_MEMORY).map(row)));
+  const until = (buffer) => (buffer.role !== "temporary" && buffer.last === memory.steps.length - 1 ? "the end" : link(memory.steps[buffer.last].name));
+  const isWritten = (buffer) => buffer.role === "temporary" || buffer.role === "result";
+  const named = (buffer) => (isWritten(buffer) ? link(memory.steps[buffer.first].name, buffer.name, buffer.name) : link(buffer.name));
+  const origin = (buffer) => [html("span", { tip: buffer.op_name }, whole(buffer.source)), html("div", {}, "until ", until(buffer))];
+  const bufferRow = (b) => [whole(bytes(b.bytes)), [named(b), html("div", {}, whole(b.shape))], chip(b.role), origin(b)];
+  const sourceRow = ([source, size, buffers]) => [whole(bytes(size)), whole(percent(size, total)), whole(count(buffers)), whole(source)];
   const allocated = sum(Object.values(memory.allocated_bytes), (size) => size);
   const toPeak = html("a", { href: address("memory", memory.steps[memory.peak_step].name) }, "go to the peak");
   return [
@@ -28,22 +28,22 @@ function memoryView(report, selected, name) {
       "section.card",
       {},
       heading("Live memory", [`${bytes(allocated)} allocated · click to see a step, or `, toPeak]),
-      timeline(memory, WIDE_PLOT, step, open),
+      timeline(memory, innerWidth > 1100 ? WIDE_PLOT : PLOT, step, open),
     ),
     html(
       "div.row.fill",
       {},
       html(
         "section.card.buffers",
-        { style: "flex: 2" },
-        heading(`${bytes(total)} live at ${memory.steps[step].name}`, shown(live)),
-        listing({ size: 11, buffer: 19, shape: 20, role: 12, source: 19, until: 19 }, live, bufferRow),
+        {},
+        heading(`${bytes(total)} live at ${memory.steps[step].name}`, `${count(live.length)} buffers`),
+        table(["size", "buffer", "role", "source"], live, ROWS_OF_MEMORY, bufferRow),
       ),
       html(
         "section.card",
         {},
-        heading("By source line", shown(sources)),
-        listing({ size: 21, share: 14, count: 14, source: 51 }, sources, sourceRow),
+        heading("By source line"),
+        table(["size", "share", "count", "source"], sources, ROWS_OF_MEMORY, sourceRow),
       ),
     ),
   ];

@@ -1,9 +1,8 @@
 // The first view: totals, the roofline, the memory timeline, and the costliest boundaries.
 
 const PLOT = { width: 560, height: 300, left: 58, right: 548, top: 22, bottom: 262 };
-const ROWS_IN_OVERVIEW = 30;
 
-function overview(report, selected) {
+function overview(report, { selected }) {
   const { summary, memory } = report;
   const stats = {
     "time (cost model)": time(summary.cost_model_us),
@@ -13,34 +12,19 @@ function overview(report, selected) {
     "flops in products": metric(summary.flops),
     "peak memory": bytes(memory.peak_bytes),
   };
-  const stat = ([name, value]) => value && html("div.card.stat", {}, html("span.faint.cut", {}, name), html("b", {}, value));
+  const stat = ([name, value]) => value && html("div.card.stat", {}, html("span.faint", {}, name), html("b", {}, value));
   const openMemory = (step) => (location.hash = address("memory", memory.steps[step].name));
   return [
-    html("div.row", {}, Object.entries(stats).map(stat)),
+    report.hint && html("p.hint", {}, report.hint),
+    html("div.row.stats", {}, Object.entries(stats).map(stat)),
     html(
       "div.row",
       {},
       html("section.card", {}, heading("Roofline", "a circle's area is its share of the time"), roofline(report, selected)),
       html("section.card", {}, heading("Live memory"), timeline(memory, PLOT, memory.peak_step, openMemory)),
     ),
-    html("section.card.fill", {}, heading("Not fused", "most bytes first"), costliestBoundaries(report)),
+    html("section.card.fill", {}, heading("Not fused", "most to gain first"), allReasons(report)),
   ];
-}
-
-/** Launches that do the same to other arrays, as those of repeated layers do, have the same key. */
-function workOf(launch) {
-  return launch.kernels.map((kernel) => kernel.name).join() || [launch.kind, launch.operands, launch.results].join();
-}
-
-function costliestBoundaries(report) {
-  const work = (name) => (report.byName.has(name) ? workOf(report.byName.get(name)) : name);
-  const weight = (group) => sum(group, (b) => b.bytes * (report.byName.get(b.consumer)?.runs ?? 1));
-  const alike = grouped(report.not_fused, (b) => [work(b.producer), work(b.consumer), b.bytes, b.cause].join());
-  const groups = [...alike.values()].sort((a, b) => weight(b) - weight(a)).slice(0, ROWS_IN_OVERVIEW);
-  if (!groups.length) return html("p.faint", {}, "No launch reads what another wrote.");
-  const link = (name) => html("a", { href: address("graph", name) }, name);
-  const row = ([b, ...others]) => [link(b.producer), link(b.consumer), bytes(b.bytes), others.length + 1, chip(b.cause), b.reason];
-  return html("div.scroll", {}, table({ from: 16, to: 16, passes: 7, pairs: 5, cause: 9, reason: 47 }, groups.map(row)));
 }
 
 /** Products count their flops, and other kernels the scalar instructions that the cost model expects. */
@@ -77,7 +61,7 @@ function roofline(report, selected) {
     const tip = `${launch.name} (${launch.kind})\n${group.length} × ${time(launch.us)}, bound by ${launch.bound}`;
     return svg(
       "a",
-      { href: address("graph", launch.name), tip, "aria-current": group.includes(selected) },
+      { href: address("graph", launch.name), tip, tabindex: -1, "aria-current": group.some(({ name }) => name === selected) },
       svg("circle", { cx: x(intensity), cy: y(rate), r: Math.max(22 * Math.sqrt(share), 2.5), tone: launch.bound }),
     );
   };
