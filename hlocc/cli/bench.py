@@ -2,7 +2,6 @@
 
 import json
 import statistics
-from contextlib import closing
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -62,7 +61,6 @@ def bench(
     modules = [read_module(file) for file in files]
     gpu = needed_gpu("hlocc bench")
 
-    from hlocc.runtime.cuda.device import CudaDevice
     from hlocc.tools.bench import Bench
     from hlocc.tools.measure import copy_bandwidth, default_tolerance
     from hlocc.tools.xla import Xla
@@ -72,30 +70,29 @@ def bench(
     except DeviceError as error:
         xla = str(error)
     measured: list[Figures] = []
-    with closing(CudaDevice(gpu)) as device:
-        bandwidth = copy_bandwidth(device, runs)
-        if not as_json:
-            click.echo(f"Timed on {gpu}, where a copy moves {bandwidth / 1e3:,.0f} GB/s. Medians, from a cold cache.")
-        try:
-            for file, module in zip(map(display_name, files), modules):
-                with progress(f"compiling {file}") as show:
-                    specs = parameter_specs(module)
-                    arrays = drawn_inputs(specs, draw, seed) if draw else seeded_inputs(specs, seed)
-                    chosen = autotuned(module, options, show) if autotune else options
-                    tolerance = default_tolerance(module, options) if rtol is None else rtol
-                    compilation = Compilation(module, chosen, progress=show)
-                    measured.append(Bench(device, bandwidth, xla, runs).measure(file, compilation, arrays, tolerance))
-                if not as_json:
-                    click.echo(f"\n{_kernel_table(measured[-1])}")
-        finally:  # A file that fails does not cost the figures of those before it.
-            about = {
-                "gpu": str(gpu),
-                "copy_bytes_per_us": bandwidth,
-                "jax": None if isinstance(xla, str) else xla.version,
-            }
-            if measured:
-                whole = about | {"files": list(map(asdict, measured))}
-                click.echo(json.dumps(whole, indent=2) if as_json else f"\n{_summary(measured)}")
+    bandwidth = copy_bandwidth(gpu, runs)
+    if not as_json:
+        click.echo(f"Timed on {gpu}, where a copy moves {bandwidth / 1e3:,.0f} GB/s. Medians, from a cold cache.")
+    try:
+        for file, module in zip(map(display_name, files), modules):
+            with progress(f"compiling {file}") as show:
+                specs = parameter_specs(module)
+                arrays = drawn_inputs(specs, draw, seed) if draw else seeded_inputs(specs, seed)
+                chosen = autotuned(module, options, show) if autotune else options
+                tolerance = default_tolerance(module, options) if rtol is None else rtol
+                compilation = Compilation(module, chosen, progress=show)
+                measured.append(Bench(gpu, bandwidth, xla, runs).measure(file, compilation, arrays, tolerance))
+            if not as_json:
+                click.echo(f"\n{_kernel_table(measured[-1])}")
+    finally:  # A file that fails does not cost the figures of those before it.
+        about = {
+            "gpu": str(gpu),
+            "copy_bytes_per_us": bandwidth,
+            "jax": None if isinstance(xla, str) else xla.version,
+        }
+        if measured:
+            whole = about | {"files": list(map(asdict, measured))}
+            click.echo(json.dumps(whole, indent=2) if as_json else f"\n{_summary(measured)}")
     _conclude(measured)
 
 

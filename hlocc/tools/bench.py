@@ -13,13 +13,13 @@ from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.lowering.launches import launching
 from hlocc.options import Options
-from hlocc.runtime.cuda.device import CudaDevice
+from hlocc.runtime.cuda.gpus import Gpu
 from hlocc.support.frozen import frozen
 from hlocc.tiling import metrics
 from hlocc.tiling.precision import tensor_type
 from hlocc.tiling.region import Region
 from hlocc.tiling.tuning import contractions
-from hlocc.tools.measure import Timing, deviation, time_launches, time_program
+from hlocc.tools.measure import Timing, cache_flusher, deviation, time_launches, time_program
 from hlocc.tools.xla import Xla
 
 MOST_PROFILED_RUNS = 5  # A profile costs far more than the run that it watches.
@@ -60,14 +60,14 @@ class Figures:
 
 @frozen
 class Bench:
-    device: CudaDevice  # It empties the cache for XLA.
+    gpu: Gpu
     bytes_per_us: float
     xla: Xla | str  # Or why there is none.
     runs: int
 
     def measure(self, file: str, compilation: Compilation, arrays: Sequence[Array], tolerance: float) -> Figures:
         compilation.progress(f"timing {file}")
-        timing = time_program(compilation.executable, arrays, self.device.gpu, self.runs)
+        timing = time_program(compilation.executable, arrays, self.gpu, self.runs)
         kernels = self._kernels(compilation, arrays)
         has_nan = any(bool((result != result).any()) for result in timing.results)
         compilation.progress(f"timing {file} with XLA")
@@ -80,7 +80,7 @@ class Bench:
         )
 
     def _kernels(self, compilation: Compilation, arrays: Sequence[Array]) -> list[KernelFigures]:
-        times = time_launches(compilation.executable, arrays, self.device.gpu, min(self.runs, MOST_PROFILED_RUNS))
+        times = time_launches(compilation.executable, arrays, self.gpu, min(self.runs, MOST_PROFILED_RUNS))
         kernels = []
         for node, runs in launching(compilation.schedule.module.entry):
             name = compilation.schedule.names[node]
@@ -93,12 +93,8 @@ class Bench:
     def _beside_xla(self, text: str, arrays: Sequence[Array], ours: Timing, tolerance: float) -> XlaFigures:
         if isinstance(self.xla, str):
             raise DeviceError(self.xla)
-
-        def flush() -> None:
-            self.device.flush_cache()
-            self.device.synchronize()
-
-        results, times = self.xla.time(text, arrays, min(self.runs, MOST_PROFILED_RUNS), flush)
+        with cache_flusher(self.gpu) as flush:
+            results, times = self.xla.time(text, arrays, min(self.runs, MOST_PROFILED_RUNS), flush)
         median, apart = statistics.median(times), deviation(ours.results, results)
         speedup = median / max(ours.median_us, EVENT_RESOLUTION_US)
         return XlaFigures(median, speedup, apart if np.isfinite(apart) else None, tolerance, apart <= tolerance)

@@ -2,7 +2,8 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 
 import numpy as np
@@ -59,14 +60,31 @@ def time_launches(executable: Executable, arrays: Sequence[Array], gpu: Gpu, run
     return {label: statistics.median(times) for label, times in totals.items()}
 
 
-def copy_bandwidth(device: CudaDevice, runs: int) -> float:
+def copy_bandwidth(gpu: Gpu, runs: int) -> float:
     """Bytes read and written in a microsecond, by a large copy."""
-    size = COPIED_CACHES * device.cache_bytes
-    source, destination = device.allocate(size), device.allocate(size)
-    times = [device.time(partial(device.copy, destination, source, size)) for _ in range(WARM_UPS + runs)]
-    device.free(source)
-    device.free(destination)
-    return 2 * size / statistics.median(times[WARM_UPS:])
+    with closing(CudaDevice(gpu)) as device:
+        size = COPIED_CACHES * device.cache_bytes
+    return 2 * size / statistics.median(time_copy(gpu, size, runs))
+
+
+def time_copy(gpu: Gpu, size: int, runs: int) -> list[float]:
+    """The driver's own copy of so many bytes, timed as a program is."""
+    with closing(CudaDevice(gpu)) as device:
+        source, destination = device.allocate(size), device.allocate(size)
+        times = [device.time(partial(device.copy, destination, source, size)) for _ in range(WARM_UPS + runs)]
+    return times[WARM_UPS:]
+
+
+@contextmanager
+def cache_flusher(gpu: Gpu) -> Iterator[Callable[[], None]]:
+    """Gives a function that empties L2 and waits, so that another library's work can be timed from a cold cache."""
+    with closing(CudaDevice(gpu)) as device:
+
+        def flush() -> None:
+            device.flush_cache()
+            device.synchronize()
+
+        yield flush
 
 
 def default_tolerance(module: Module, options: Options) -> float:

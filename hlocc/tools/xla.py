@@ -2,7 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,19 @@ from hlocc.diagnostics import DeviceError
 from hlocc.ir.attrs import Array
 
 WARM_UPS = 2
+
+
+@contextmanager
+def _calling_xla() -> Iterator[None]:
+    import jax
+
+    try:
+        with jax.enable_x64():  # Or 64-bit arrays would be narrowed.
+            yield
+    except DeviceError:
+        raise
+    except Exception as error:  # JAX's errors share no base class.
+        raise DeviceError(f"XLA failed: {type(error).__name__}: {error}".partition("\n")[0]) from error
 
 
 class Xla:
@@ -31,22 +46,25 @@ class Xla:
         self, text: str, arrays: Sequence[Array], runs: int, before_each: Callable[[], None]
     ) -> tuple[list[Array], list[float]]:
         """The results of the first run, and for each timed run the microseconds during which the device was busy."""
-        import jax
+        program = XlaProgram(self._compile(text), self._device, arrays)
+        return program.results(), program.profiled_us(runs, before_each)
 
-        try:
-            with jax.enable_x64():  # Or 64-bit arrays would be narrowed.
-                return self._time(self._compile(text), arrays, runs, before_each)
-        except DeviceError:
-            raise
-        except Exception as error:  # JAX's errors share no base class.
-            raise DeviceError(f"XLA failed: {type(error).__name__}: {error}".partition("\n")[0]) from error
+    def compile(self, text: str) -> bytes:
+        """For `load`, which another process may call."""
+        with _calling_xla():
+            return bytes(self._compile(text).serialize())
 
+    def load(self, compiled: bytes, arrays: Sequence[Array]) -> "XlaProgram":
+        with _calling_xla():
+            executable = self._device.client.deserialize_executable(compiled, *self._placement())
+        return XlaProgram(executable, self._device, arrays)
+
+    @_calling_xla()
     def _compile(self, text: str) -> Any:
         """JAX compiles only StableHLO, so the text goes through XLA's own converter."""
-        from jax.extend.backend import get_compile_options
         from jax.extend.mlir import hlo_to_stablehlo, ir
         from jax.interpreters.mlir import make_ir_context
-        from jaxlib import _hlo, xla_client
+        from jaxlib import _hlo
 
         copies = []
 
@@ -61,35 +79,72 @@ class Xla:
         for copy in copies:  # StableHLO has none, and XLA inserts those that it needs.
             copy.results[0].replace_all_uses_with(copy.operands[0])
             copy.erase()
-        devices = xla_client.DeviceList((self._device,))
-        return self._device.client.compile_and_load(module, devices, get_compile_options(1, 1))
+        return self._device.client.compile_and_load(module, *self._placement())
 
-    def _time(
-        self, executable: Any, arrays: Sequence[Array], runs: int, before_each: Callable[[], None]
-    ) -> tuple[list[Array], list[float]]:
+    def _placement(self) -> tuple[Any, Any]:
+        """The devices and the options of a program for this one device."""
+        from jax.extend.backend import get_compile_options
+        from jaxlib import xla_client
+
+        return xla_client.DeviceList((self._device,)), get_compile_options(1, 1)
+
+
+class XlaProgram:
+    """An executable with its inputs."""
+
+    def __init__(self, executable: Any, device: Any, arrays: Sequence[Array]) -> None:
+        self._executable, self._device, self._arrays = executable, device, arrays
+        self._held: list[Any] = [None] * len(arrays)
+
+    @_calling_xla()
+    def results(self) -> list[Array]:
+        return [np.array(result) for result in self._run(self._arguments())]
+
+    @_calling_xla()
+    def profiled_us(self, runs: int, before_each: Callable[[], None]) -> list[float]:
+        """How long the device was busy."""
         import jax
 
-        held: list[Any] = [None] * len(arrays)
-
-        def arguments() -> Any:
-            for i, array in enumerate(arrays):
-                if held[i] is None or held[i].is_deleted():  # It was donated.
-                    held[i] = jax.device_put(array.copy(), self._device)
-            return jax.block_until_ready(held)
-
-        results = [np.array(result) for result in executable.execute(arguments())]
-        for _ in range(WARM_UPS):
-            jax.block_until_ready(executable.execute(arguments()))
         times = []
-        for _ in range(runs):
-            ready = arguments()
-            before_each()
+        for arguments in self._timed_runs(runs, before_each):
             with tempfile.TemporaryDirectory() as folder:
                 with jax.profiler.trace(folder):
-                    jax.block_until_ready(executable.execute(ready))
+                    self._run(arguments)
                 (path,) = Path(folder).rglob("*.xplane.pb")
                 times.append(busy_us(jax.profiler.ProfileData.from_file(str(path)).planes))
-        return results, times
+        return times
+
+    @_calling_xla()
+    def clocked_us(self, runs: int, before_each: Callable[[], None]) -> list[float]:
+        """By the host's clock, so with the dispatch and the wait. It needs no profiler."""
+        times = []
+        for arguments in self._timed_runs(runs, before_each):
+            started = time.perf_counter()
+            self._run(arguments)
+            times.append(1e6 * (time.perf_counter() - started))
+        return times
+
+    def _timed_runs(self, runs: int, before_each: Callable[[], None]) -> Iterator[Any]:
+        """The arguments of each."""
+        for _ in range(WARM_UPS):
+            self._run(self._arguments())
+        for _ in range(runs):
+            arguments = self._arguments()
+            before_each()
+            yield arguments
+
+    def _run(self, arguments: Any) -> Any:
+        import jax
+
+        return jax.block_until_ready(self._executable.execute(arguments))
+
+    def _arguments(self) -> Any:
+        import jax
+
+        for i, array in enumerate(self._arrays):
+            if self._held[i] is None or self._held[i].is_deleted():  # It was donated.
+                self._held[i] = jax.device_put(array.copy(), self._device)
+        return jax.block_until_ready(self._held)
 
 
 def busy_us(planes: Iterable[Any]) -> float:
