@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SHARED ?= ../shared
+MACHINE ?= $(SHARED)/gpu-machine.txt
 REPORT ?= build/gpu-check
 
 # The prompt reaches the script through the environment, unexpanded, so that no character in it means anything
@@ -11,7 +12,7 @@ PROMPT ?= The quickest way to learn a language is
 unexport PROMPT
 export GPT2_PROMPT := $(value PROMPT)
 
-.PHONY: demo test lint fuzz fuzz-inputs gpt2 gpt2-jax bench-compile gpu-check clean
+.PHONY: demo test lint fuzz fuzz-inputs gpt2 gpt2-jax bench-compile gpu-kit gpu-check clean
 
 demo: $(VENV)/.with-base
 	$(BIN)/hlocc compile samples/softmax.hlo --emit hlo
@@ -43,11 +44,12 @@ gpt2: $(VENV)/.with-gpt2
 gpt2-jax: $(VENV)/.with-gpt2 $(VENV)/.with-jax
 	@$(BIN)/python -m samples.gpt2.generate --jax -- "$$GPT2_PROMPT"
 
-# A GPU machine may have no network, so a Python that already has the packages is used as it is.
-gpu-check:
-	@if $(PYTHON) -c "import click, cuda.bindings, lark, llvmlite, ml_dtypes, mpi4py, nccl, pytest, rich, safetensors, xdist" 2>/dev/null; \
-	then python=$(PYTHON); else $(MAKE) $(VENV)/.with-dev $(VENV)/.with-nccl && python=$(BIN)/python || exit; fi; \
-	$$python -m scripts.gpu_check --shared "$(SHARED)" --report "$(REPORT)"
+# docs/gpu-kit.md has the FLAGS of both.
+gpu-kit: $(VENV)/.with-dev
+	$(BIN)/python -m scripts.gpu_kit.build build/gpu-kit --shared "$(SHARED)" --machine "$(MACHINE)" $(FLAGS)
+
+gpu-check: $(VENV)/.with-dev $(VENV)/.with-libraries $(VENV)/.with-nccl
+	$(BIN)/python -m scripts.gpu_kit --shared "$(SHARED)" --report "$(REPORT)" $(FLAGS)
 
 clean:
 	rm -rf $(VENV) build dist

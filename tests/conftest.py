@@ -4,16 +4,18 @@ A test that is about the simulator's own behaviour, such as a finding of the san
 """
 
 import os
-from functools import cache
+import re
+from contextlib import closing
+from functools import cache, partial
 
 import pytest
 from click.testing import CliRunner
 
 from hlocc.cli import main
+from hlocc.devices import needed_gpu, open_device
 from hlocc.diagnostics import DeviceError
-from hlocc.runtime.cuda.gpus import find_gpu
-
-SIMULATOR_ONLY_FOLDERS = ("cli", "cuda", "distributed", "sim")
+from scripts.gpu_kit.absence import absence_behind
+from tests.support import SIMULATOR_ONLY_FOLDERS
 
 
 def pytest_addoption(parser):
@@ -25,19 +27,56 @@ def pytest_configure(config):
     if not config.getoption("--on-gpu"):
         os.environ.setdefault("JAX_PLATFORMS", "cpu")  # JAX would take the stand-in driver for a GPU.
         return
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or each worker's JAX takes 75% of the memory.
     try:
-        gpu = find_gpu()
+        gpu = needed_gpu("--on-gpu")
     except DeviceError as error:
-        raise pytest.UsageError(f"--on-gpu needs a GPU: {error}") from None
-    from hlocc.runtime.cuda.device import CudaDevice
+        raise pytest.UsageError(str(error)) from None
     from hlocc.sim import simulator
 
-    def on_gpu(sanitize=False, profile=False, **_):
-        if profile:
-            pytest.skip("only the simulator has counters")
-        return CudaDevice(gpu)
+    simulator.Simulator = partial(in_the_simulators_place, gpu)  # Before any test module imports it.
 
-    simulator.Simulator = on_gpu  # Before any test module imports it.
+
+def in_the_simulators_place(gpu, sanitize=False, profile=False, **_):
+    if profile:
+        pytest.skip("only the simulator has counters")
+    device = open_device("cuda")
+    load = device.load
+
+    def load_if_it_can_run(ptx):
+        for number, specific in re.findall(r"^\.target sm_(\d+)(a?)", ptx, re.MULTILINE):
+            if int(number) > gpu.capability or (specific and int(number) != gpu.capability):
+                pytest.skip(f"this GPU cannot run code for sm_{number}{specific}")
+        return load(ptx)
+
+    device.load = load_if_it_can_run
+    return device
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A machine with a GPU may still lack JAX's plug-in for it, or one of NVIDIA's libraries."""
+    try:
+        return (yield)
+    except Exception as error:
+        if item.config.getoption("--on-gpu") and (absence := absence_behind(error)):
+            pytest.skip(str(absence))
+        raise
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """After a kernel's fault the process cannot use the GPU again, so it ends. xdist starts another for the rest."""
+    result = yield
+    if item.config.getoption("--on-gpu"):
+        try:
+            with closing(open_device("cuda")) as device:
+                device.synchronize()
+        except DeviceError as error:
+            if hasattr(item.config, "workerinput"):
+                os._exit(1)
+            pytest.exit(f"after {item.nodeid}: {error}; with -n 1 the other tests would still run", returncode=1)
+    return result
 
 
 def pytest_ignore_collect(collection_path, config):

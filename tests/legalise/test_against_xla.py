@@ -13,7 +13,7 @@ lax = jax.lax
 
 
 def assert_agrees(function, *arguments, tolerance=0.0):
-    with jax.enable_x64():
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         jitted = jax.jit(function)
         module = parse_module(jitted.lower(*arguments).as_text(dialect="hlo"))
         want = [np.asarray(x) for x in jax.tree.leaves(jitted(*arguments))]
