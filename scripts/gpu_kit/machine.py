@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from hlocc.devices import needed_gpu
 from scripts.gpu_kit.cases import ROOT, Figures, Setting
 
+OWN_STAND_INS = "HLOCC_OWN_STAND_INS"  # Set for a process that plugs in other stand-ins itself.
+
 
 def environment(setting: Setting) -> dict[str, str]:
     """What to add to that of every worker."""
@@ -32,6 +34,8 @@ def environment(setting: Setting) -> dict[str, str]:
 
 def plug_in_stand_ins() -> None:
     """Every Python process of a rehearsal starts with this, and so has a GPU of its own."""
+    if OWN_STAND_INS in os.environ:
+        return
     from tests.cuda import cublas, library
     from tests.cuda.driver import Driver
 

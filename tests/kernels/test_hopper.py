@@ -221,6 +221,7 @@ def test_a_program_whose_view_is_unsound_is_refused(change):
         validate(replace(executable, thunks=(broken,)))
 
 
+@pytest.mark.simulator_only  # On a GPU these kernels race or hang.
 @pytest.mark.parametrize(
     ("engine", "k", "instruction", "replacement"),
     [

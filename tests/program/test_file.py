@@ -103,6 +103,7 @@ def test_the_listing_indents_what_is_inside_a_thunk():
     ]
 
 
+@pytest.mark.simulator_only
 @pytest.mark.parametrize(("instruction", "place"), [("frobnicate;", ":{}:1: error"), ("trap;", "PTX line {}:")])
 def test_a_message_about_the_ptx_gives_the_line_of_the_file(instruction, place):
     launch = thunks.Launch("k", "k", (1, 1, 1), (1, 1, 1), (), ())
