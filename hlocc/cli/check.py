@@ -61,6 +61,7 @@ def check(
     from hlocc.cli.request import input_arrays
     from hlocc.devices import usable_gpu
     from hlocc.ir.ranks import Ranks, with_rank_counts
+    from hlocc.passes.inline import noting_callers
     from hlocc.program.signature import parameter_specs
     from hlocc.tools.arrays import read_in_order
     from hlocc.tools.check.cases import Case
@@ -82,7 +83,7 @@ def check(
         device = "cuda" if usable_gpu() else "sim"
     tolerance = None if (rtol, atol) == (None, None) else Tolerance(rtol, atol)
 
-    with progress("checking") as show:
+    with progress("checking") as show, noting_callers():
         found = Checker(options, device, tolerance, show).findings(case)
         findings = _told((finding for finding in found if not (results_only and finding.is_harmless)), module)
         if findings and reproducer:

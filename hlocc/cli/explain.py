@@ -34,12 +34,13 @@ def explain(
       hlocc explain m.hlo --json | jq '.memory.at_peak[:5]'
     """
     from hlocc.compiler import Compilation
+    from hlocc.passes.inline import noting_callers
     from hlocc.tools.explain.diffs import History
     from hlocc.tools.explain.explanation import Explanation
     from hlocc.tools.sources import read_module
 
     module = read_module(file)
-    with progress("compiling") as show:
+    with progress("compiling") as show, noting_callers():
         history = History(module) if output and not as_json else None
         explanation = Explanation(Compilation(module, options, observe=history.add if history else None, progress=show))
         if as_json:

@@ -1,6 +1,8 @@
 """Replaces calls, fusions and asynchronous wrappers with the instructions that they hold."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -17,6 +19,18 @@ from hlocc.support.frozen import frozen
 
 MAX_INSTRUCTIONS = 2_000_000  # In one computation. Calls that each call the next twice pass any limit in a few lines.
 WRAPPERS = (Op.CALL, Op.FUSION, Op.ASYNC_START)
+
+_notes_callers = ContextVar("notes_callers", default=False)
+
+
+@contextmanager
+def noting_callers() -> Iterator[None]:
+    """In the block, each inlined instruction keeps the source lines of its calls. Only reports pay for that."""
+    outer = _notes_callers.set(True)
+    try:
+        yield
+    finally:
+        _notes_callers.reset(outer)
 
 
 @frozen
@@ -84,7 +98,8 @@ class _Flattener:
 
     def _copy(self, computation: Computation, arguments: Sequence[Instruction], calls: tuple[str, ...]) -> _Copying:
         """`calls` is the metadata of those that lead here, innermost first."""
-        new, has_lines = dict(zip(computation.parameters, arguments)), any(map(has_source, calls))
+        new = dict(zip(computation.parameters, arguments))
+        has_lines = _notes_callers.get() and any(map(has_source, calls))
         for original in computation.instructions:
             if original in new:
                 continue

@@ -7,10 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hlocc.ir import build
+from hlocc.ir.graph import Instruction
+from hlocc.ir.ops import Op
+from hlocc.ir.rewrite import instantiate
+from hlocc.tools.arrays import read_in_order
 from hlocc.tools.check.cases import Case
 from hlocc.tools.check.nonfinite import nonfinite_findings
-from tests.cli.test_check import REDUCERS, written
-from tests.support import graph_of
+from tests.cli.test_check import REDUCERS, inject, written
+from tests.support import SHARED, graph_of, needs_shared
 
 # Both are f32[2,3]. `first` has an infinity at [0,0], and `second` one at [1,2].
 TWO_MAKERS = """x = f32[2,3] parameter(0)  y = f32[2,3] parameter(1)
@@ -167,3 +172,52 @@ def test_each_call_of_a_shared_function_has_its_own_line(hlocc, jax):
     assert f"source     {line_of(spreads, 'var(b)')}, " in hlocc(*words, status=1).stdout
     words = exported(jax, spreads, np.float32([1, 1]), np.float32([1, 2]))
     assert "match the reference" in hlocc(*words).stdout
+
+
+def test_an_index_out_of_range_is_found_where_jax_fills_in_a_nan(hlocc, jax):
+    def picked(scores, labels):
+        return jax.numpy.take_along_axis(scores, labels[:, None], axis=1).mean()
+
+    shown = hlocc(*exported(jax, picked, P, np.int32([2, 3])), "--results-only", status=1).stdout
+    assert "a NaN that is written" in shown and "nan at [1" in shown and line_of(picked, "take_along_axis") in shown
+    hlocc(*exported(jax, picked, P, np.int32([2, 0])))
+
+
+def with_infinities(module, generator):
+    """Each parameter of floats is divided by zero in a few places."""
+    entry, spoilt = module.entry, []
+    for parameter in entry.parameters:
+        shape = parameter.shape
+        if shape.is_array and shape.dtype.is_float and shape.dtype.bits >= 16 and not shape.dynamic:
+            divisor = build.constant(generator.random(shape.dims) > 0.05, shape.dtype)
+            parameter = Instruction(Op.DIVIDE, (parameter, divisor), shape=shape)
+        spoilt.append(parameter)
+    return module.replace(entry=entry.ending_in(instantiate(entry, spoilt)[entry.root], ()))
+
+
+def check_that_nothing_is_wrongly_harmless(path):
+    def is_finite(arrays):
+        return all(np.isfinite(array).all() for array in arrays)
+
+    case = Case(graph_of(path.read_text()), read_in_order(path.with_suffix(".in.npz")))
+    spoilt = case._replace(module=with_infinities(case.module, np.random.default_rng(0)))
+    if not is_finite(case.evaluate()):
+        return 0
+    is_reached = not is_finite(spoilt.evaluate())
+    assert any(not finding.is_harmless for finding in nonfinite_findings(spoilt)) == is_reached, path
+    return is_reached
+
+
+@needs_shared
+def test_a_result_that_is_not_finite_always_has_a_culprit():
+    paths = sorted((SHARED / "conformance" / "stablehlo").glob("*_float32*.hlo"))[::6]
+    assert sum(map(check_that_nothing_is_wrongly_harmless, paths)) > 20
+
+
+def test_a_departure_in_a_library_function_has_the_users_line(hlocc, jax, monkeypatch):
+    def lengths(x):
+        return jax.numpy.linalg.norm(x, axis=1)
+
+    inject(monkeypatch, lambda node: node.replace(op=Op.CBRT) if node.op is Op.SQRT else None)
+    shown = hlocc(*exported(jax, lengths, P), status=1).stdout
+    assert "departs from the reference" in shown and f"source     {line_of(lengths, 'norm')}, " in shown

@@ -1,8 +1,10 @@
 """Instructions and arrays go by the names in the user's file, whatever the passes did to them."""
 
+import json
+
 import pytest
 
-from tests.explain.support import MATMUL, explain, explained, module, pack
+from tests.explain.support import LOOP, MATMUL, explain, module, pack
 
 TEXT = module(
     f"""x = f32[256,256] parameter(0)
@@ -47,11 +49,11 @@ def test_what_nothing_uses_leads_nowhere(page):
     assert found["removed_by"] and not found["launches"]
 
 
-def test_each_copy_of_a_function_has_the_line_of_its_call():
-    explanation = explained(TEXT)
-    calls = [(launch.source, launch.op_name) for launch in explanation.launches if "tanh" in launch.ops]
+def test_each_copy_of_a_function_has_the_line_of_its_call(page):
+    report = pack(page, "report")
+    calls = [(launch["source"], launch["op_name"]) for launch in report["launches"] if "tanh" in launch["ops"]]
     assert calls == [("m.py:7", "f/bend/tanh"), ("m.py:8", "f/bend/tanh")]
-    assert {("bent", "m.py:7"), ("bent-2", "m.py:8")} <= {(b.name, b.source) for b in explanation.memory.buffers}
+    assert {("bent", "m.py:7"), ("bent-2", "m.py:8")} <= {(b["name"], b["source"]) for b in report["memory"]["buffers"]}
 
 
 def test_a_loop_of_a_library_has_the_line_of_its_call():
@@ -62,5 +64,10 @@ def test_a_loop_of_a_library_has_the_line_of_its_call():
     call = (
         'x = f32[] parameter(0)  ROOT y = f32[] call(x), to_apply=search, metadata={source_file="m.py" source_line=3}'
     )
-    launches = explained(module(call, before=loop)).launches
-    assert {launch.source for launch in launches if "exponential" in launch.ops} == {"m.py:3"}
+    launches = json.loads(explain("-", "--json", stdin=module(call, before=loop)).stdout)["launches"]
+    assert {launch["source"] for launch in launches if "exponential" in launch["ops"]} == {"m.py:3"}
+
+
+def test_the_condition_of_a_counted_loop_leads_to_the_loop():
+    (found,) = [entry for entry in pack(explain("-", "-o", "-", stdin=LOOP).stdout, "index") if entry["name"] == "less"]
+    assert found["launches"] == ["loop"]

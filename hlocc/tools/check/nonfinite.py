@@ -36,6 +36,7 @@ class _Note:
         self.shape = array.shape
         self._packed = None if _is_finite(array) else zlib.compress(classes_of(array).tobytes(), 1)
         self.reaching: dict[str, Array] = {}  # For each result, the elements that get to it.
+        self.is_written = False  # Whether it is a constant, perhaps broadcast or converted.
 
     @property
     def classes(self) -> Array:
@@ -55,7 +56,7 @@ class _Making:
     site: Site
     result: Array
     elements: Array
-    origin: str  # Its operands there are "finite" or "infinite".
+    origin: str  # Its operands there are "finite" or "infinite", or a NaN is "written" among them.
     callers: list[Instruction] = field(default_factory=list)  # Innermost first.
     reaching: dict[str, Array] = field(default_factory=dict)
 
@@ -80,7 +81,7 @@ def nonfinite_findings(case: Case) -> list[Finding]:
     """One for each instruction and chain of calls: those that reach a result first, each kind in the order of running.
 
     Programs write infinities on purpose, as masks. So a NaN made from one counts only if it reaches a result, and no
-    earlier finding does.
+    earlier finding does. A written NaN, such as JAX's for an index out of range, counts if it reaches a result.
     """
     tape = _Tape(case)
     case.evaluate(tape.observe)
@@ -88,7 +89,7 @@ def nonfinite_findings(case: Case) -> list[Finding]:
     reaching = [making for making in makings if making.reaching]
     first: dict[tuple[Instruction, ...], _Making] = {}
     for making in (*reaching, *makings):
-        if making.origin == "finite" or making in reaching[:1]:
+        if making.origin == "finite" or making in reaching[:1] or (making.origin == "written" and making.reaching):
             first.setdefault((making.site.node, *making.callers), making)
     return [_finding(case, making) for making in first.values()]
 
@@ -110,6 +111,10 @@ class _Tape:
             for number, result in enumerate(flatten(value)):
                 if not _is_finite(result) and not self._known(result):
                     self._record(Site(node, operands, iterations), number, result)
+        if node.op is Op.CONSTANT:
+            for array in flatten(value):
+                if not _is_finite(array):
+                    self._note(array).is_written = True
         if node.op is Op.OUTFEED:
             self._hand_out([(f"the outfeed '{node.name}'", array) for array in flatten(tuple(operands))])
         if node is self._root:
@@ -131,19 +136,25 @@ class _Tape:
     def _record(self, site: Site, number: int, result: Array) -> None:
         operands = [self._note(x) if is_inexact(type_of(x)) else x for x in flatten(tuple(site.operands))]
         self._steps.append(step := _Step(site.node, operands, number, self._note(result)))
-        if not _computes(site.node):
+        step.result.is_written = len(operands) == 1 and isinstance(operands[0], _Note) and operands[0].is_written
+        if step.result.is_written or not _computes(site.node):
             return
-        is_given_bad = is_given_nan = np.zeros(result.shape, bool)
+        given_bad = given_nan = written_nan = np.zeros(result.shape, bool)
         for note, link in step.inputs():
             classes = note.classes
-            is_given_bad = is_given_bad | link.forward(np.asarray(classes != FINITE))
-            is_given_nan = is_given_nan | link.forward(np.asarray(classes == NAN))
+            given_bad = given_bad | link.forward(np.asarray(classes != FINITE))
+            if note.is_written:
+                written_nan = written_nan | link.forward(np.asarray(classes == NAN))
+            else:
+                given_nan = given_nan | link.forward(np.asarray(classes == NAN))
         classes = step.result.classes
-        from_finite, from_infinite = (
-            (classes != FINITE) & ~is_given_bad,
-            (classes == NAN) & is_given_bad & ~is_given_nan,
-        )
-        for origin, elements in (("finite", from_finite), ("infinite", from_infinite)):
+        new_nan = (classes == NAN) & given_bad & ~given_nan
+        origins = {
+            "finite": (classes != FINITE) & ~given_bad,
+            "infinite": new_nan & ~written_nan,
+            "written": new_nan & written_nan,
+        }
+        for origin, elements in origins.items():
             if elements.any():
                 step.makings.append(_Making(site, result, np.asarray(elements), origin))
         self._unreturned[self._home[site.node]] += step.makings
@@ -179,6 +190,8 @@ def _finding(case: Case, making: _Making) -> Finding:
     at = first_true(elements)
     value = widened(making.result)[at]
     event = f"makes {'a NaN' if np.isnan(value) else 'an infinity'} from {making.origin} operands"
+    if making.origin == "written":
+        event = "takes a NaN that is written in the module, as JAX does for an index out of range or a failed solve"
     values = format_number(value)
     if at:
         values += (

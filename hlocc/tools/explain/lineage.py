@@ -11,6 +11,7 @@ from itertools import islice
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.rewrite import runs_launches
 from hlocc.lowering.launches import is_launch
+from hlocc.lowering.schedule import callees_run
 from hlocc.support.frozen import frozen
 from hlocc.tools.explain.labels import Labels
 
@@ -113,7 +114,7 @@ def _holders(computation: Computation) -> Iterator[tuple[Instruction, Iterable[I
             holders[node] = {holder: None for user in computation.users[node] for holder in holders[user]}
         yield node, holders[node]
         for callee in node.calls:
-            if runs_launches(node):
+            if callee in callees_run(node):
                 yield from ((inner, found or [node]) for inner, found in _holders(callee))
             else:
                 yield from ((inner, [node]) for inner in _instructions(Module("", callee)))

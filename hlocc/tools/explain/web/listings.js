@@ -47,7 +47,7 @@ async function passesView(report, { name: launch, detail }) {
     html(
       "a.item",
       { href: address("passes", launch, other), "aria-current": other === number, style: "padding: 5px 10px" },
-      html("b.cut", {}, name),
+      html("b", {}, name),
       html("span", {}, chip("+", `+${count(added)}`), " ", chip("-", `−${count(removed)}`)),
       html("span.faint", {}, `leaves ${count(instructions)} instructions`),
     );
