@@ -80,24 +80,11 @@ class _File(click.Path):
 INPUT, NAMED_INPUT, OUTPUT = _File(), _File(named=True), _File(writes=True)
 FOLDER = click.Path(path_type=Path)
 
-inputs_flag = click.option(
-    "-i",
-    "--input",
-    "inputs",
-    type=NAMED_INPUT,
-    multiple=True,
-    metavar="ARRAYS",
-    help="An .npy, .npz or .safetensors file, or NAME=FILE for one parameter. May be repeated.",
+_arrays_flag = functools.partial(
+    click.option, "-i", "--input", "inputs", type=NAMED_INPUT, multiple=True, metavar="ARRAYS"
 )
-sizes_flag = click.option(
-    "-i",
-    "--input",
-    "inputs",
-    type=NAMED_INPUT,
-    multiple=True,
-    metavar="ARRAYS",
-    help="For a module with symbolic sizes: arrays, as for run, that have the sizes wanted.",
-)
+inputs_flag = _arrays_flag(help="An .npy, .npz or .safetensors file, or NAME=FILE for one parameter. May be repeated.")
+sizes_flag = _arrays_flag(help="For a module with symbolic sizes: arrays, as for run, that have the sizes wanted.")
 seed_flag = click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Of made-up inputs and `rng`.")
 infeed_flag = click.option("--infeed", type=INPUT, metavar="ARRAYS", help="The arrays that infeeds take, in order.")
 sanitize_flag = click.option(
