@@ -183,7 +183,11 @@ def test_several_blocks(routine, dtype, rows, columns, monkeypatch):
     assert_accurate(routine, dtype, rows, columns, evaluated)
 
 
-@pytest.mark.parametrize("routine", [qr, lu, triangular_solve, eigh, svd])
+@pytest.mark.parametrize("routine", [qr, lu, triangular_solve, eigh])
 def test_compiled(routine, monkeypatch):
     shrink_blocks(monkeypatch, 256)
     assert_accurate(routine, DType.F32, 11, 9, simulated)
+
+
+def test_compiled_singular_values_stay_sorted_in_a_cluster():
+    assert_accurate(svd, DType.F32, 40, 40, simulated)

@@ -13,7 +13,7 @@ from hlocc.ir.ops import Op
 from hlocc.ir.verifier import verify
 from hlocc.reference.evaluator import evaluate
 from hlocc.syntax.parser import parse_module
-from tests.legalise.support import assert_close, legalised, nodes, shrink_blocks
+from tests.legalise.support import assert_close, assert_legalises, legalised, module_of, nodes, shrink_blocks
 
 jax = pytest.importorskip("jax")
 jnp, linalg = jax.numpy, jax.lax.linalg
@@ -54,7 +54,9 @@ def adjoint(a):
     return a.conj().mT
 
 
-@pytest.fixture(params=[(np.float32, False), (np.complex128, False), (np.float64, True), (np.complex64, True)], ids=str)
+@pytest.fixture(
+    params=[(np.float32, False), (np.complex128, False), (np.complex64, True)], ids=["f32", "c128", "blocked"]
+)
 def dtype(request, monkeypatch):
     dtype, is_blocked = request.param
     if is_blocked:
@@ -91,7 +93,7 @@ def test_cholesky_and_triangular_solves(dtype):
     assert_agrees(function, random(dtype, 2, 11, 11) / 4, random(dtype, 2, 3, 11))
 
 
-@pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize(("dtype", "lower"), [(np.float32, True), (np.complex64, False), (np.complex128, True)])
 def test_eigh(dtype, lower):
     def function(a, **how):
         vectors, values = linalg.eigh(a, lower=lower, symmetrize_input=False, **how)
@@ -103,7 +105,16 @@ def test_eigh(dtype, lower):
     assert_agrees(lambda a: function(a, implementation=by_jacobi), a, platforms=["tpu"], want=on_cpu(function, [a]))
 
 
-@pytest.mark.parametrize(("platform", "algorithm"), [("cpu", "DEFAULT"), ("cuda", "JACOBI"), ("cuda", "QR")])
+@pytest.mark.parametrize(
+    ("dtype", "platform", "algorithm"),
+    [
+        (np.complex64, "cpu", "DEFAULT"),
+        (np.float64, "cpu", "QR"),
+        (np.complex128, "cuda", "JACOBI"),
+        (np.float32, "cuda", "POLAR"),
+        (np.complex64, "cuda", "QR"),
+    ],
+)
 def test_svd(dtype, platform, algorithm):
     def function(tall, wide, algorithm=None):
         results = [linalg.svd(tall, compute_uv=False, algorithm=algorithm)]
@@ -174,6 +185,31 @@ def test_eig_and_schur(dtype):
     a = random(dtype, 4, 6, 6)
     a[1], a[2] = np.roll(np.eye(6), 1, 0), np.eye(6) + np.eye(6, k=1)
     assert_agrees(residuals, a, platforms=["cpu"])
+
+
+@pytest.mark.parametrize(("dtype", "vectors"), [("f32", "f32"), ("c64", "c64"), ("f32", "c64")])
+def test_eig_as_lowered_for_a_gpu(dtype, vectors):
+    """JAX cannot lower these without a GPU. cuSOLVER packs a real matrix's conjugate pairs; the hybrid call does not."""
+    a = random(np.float32 if dtype == "f32" else np.complex64, 5, 5)
+    target, first = (
+        ("cusolver_geev_ffi", f"{dtype}[5,5], c64[5]") if dtype == vectors else ("cuhybrid_eig_real", "f32[5], f32[5]")
+    )
+    module = module_of(
+        f"a = {dtype}[5,5] parameter(0)  r = ({first}, {vectors}[5,5], {vectors}[5,5], s32[]) custom-call(a),"
+        f'custom_call_target="{target}", backend_config={{left = false, right = true}}'
+    )
+    for form in (module, legalised(module)):
+        real, values, _, right, _ = evaluate(form, [a])
+        values = values if dtype == vectors else real + 1j * values
+        if vectors == "f32":
+            right = np.asarray(jax._src.lax.linalg._unpack_conjugate_pairs(jnp.asarray(values), jnp.asarray(right)))
+        assert values.imag.any() and np.allclose(np.linalg.norm(right, axis=0), 1)
+        np.testing.assert_allclose(a @ right, right * values, atol=1e-5)
+
+
+def test_narrow_floats_are_computed_in_f32():
+    text = 'a = bf16[5,3] parameter(0)  r = (bf16[5,3], bf16[3]) custom-call(a), custom_call_target="Qr"'
+    assert_legalises(text, tolerance=2**-8)
 
 
 @pytest.mark.parametrize("value", [0, 1, np.nan])

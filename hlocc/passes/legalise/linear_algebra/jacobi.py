@@ -50,8 +50,10 @@ def diagonalised(a: Term) -> tuple[Term, Term, Term]:
     floor = squared_size(a).sum([ROW, COLUMN]).apply(Op.SQRT) / size
     padded, is_small = _padded_size(a)
     sweep = _two_sided_sweep if is_small else _two_sided_block_sweep
-    a, v, failed = _converged(resized(a, padded, padded), floor, sweep, lambda a: a)
-    return resized(diagonal(real(a)), size), _polished(resized(v, size, size)), failed
+    _, v, failed = _converged(resized(a, padded, padded), floor, sweep, lambda a: a)
+    v = _polished(resized(v, size, size))
+    # Computed afresh, since every round has rounded the diagonal.
+    return real(v.conjugate() * product(a, v)).sum([ROW]), v, failed
 
 
 def orthogonalised(a: Term) -> tuple[Term, Term, Term]:
@@ -169,12 +171,17 @@ def _two_sided_sweep(a: Term, v: Term, floor: Term) -> list[Term]:
 
 
 def _one_sided_sweep(a: Term, v: Term, floor: Term) -> list[Term]:
-    def rotate(_: Term, a: Term, v: Term, floor: Term) -> list[Term]:
-        coupling = (a.reverse(COLUMN).conjugate() * a).sum([ROW])
-        rotation = _Rotation.that_uncouples(squared_size(a).sum([ROW]), coupling, floor)
-        return [_moved_along(rotation.of(x, COLUMN), COLUMN) for x in (a, v)]
+    """The sums are part of the state, so that they are made once: both matrices must get the very same rotation."""
 
-    return loop("jacobi_rounds", a.dims[COLUMN] - 1, [a, v], rotate, [floor])
+    def sums(a: Term) -> list[Term]:
+        return [squared_size(a).sum([ROW]), (a.reverse(COLUMN).conjugate() * a).sum([ROW])]
+
+    def rotate(_: Term, a: Term, v: Term, lengths: Term, coupling: Term, floor: Term) -> list[Term]:
+        rotation = _Rotation.that_uncouples(lengths, coupling, floor)
+        a, v = (_moved_along(rotation.of(x, COLUMN), COLUMN) for x in (a, v))
+        return [a, v, *sums(a)]
+
+    return loop("jacobi_rounds", a.dims[COLUMN] - 1, [a, v, *sums(a)], rotate, [floor])[:2]
 
 
 def _two_sided_block_sweep(a: Term, v: Term, floor: Term) -> list[Term]:

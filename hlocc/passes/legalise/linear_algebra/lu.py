@@ -44,6 +44,7 @@ def lu(a: Term) -> tuple[Term, Term, Term]:
         panel, found, order = lu(raised(a.window(COLUMN, start, width), start))
         pivot_rows = taken(a, resized(order, width) + start, ROW)
         right = solve(resized(panel, width), pivot_rows, _UNIT_LOWER)
+        # With these two apart, the update can overwrite the matrix.
         right, displaced = stored(pivot_rows.where(index(right, COLUMN) < start, right), a.window(ROW, start, width))
         # Below the block, a row either stays or comes from the block.
         left, sources = lowered(panel, start), lowered(order, start)

@@ -9,6 +9,7 @@ from hlocc.ir import attrs, build
 from hlocc.ir.dtypes import DType, integer_type
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
+from hlocc.ir.shapes import Shape
 from hlocc.ir.term import Operand, Term
 
 ROW, COLUMN = 1, 2
@@ -157,7 +158,7 @@ def spliced(before: Term, block: Term, after: Term, axis: int, start: Term) -> T
 
 
 def stored(*values: Term) -> list[Term]:
-    """Kept out of the kernel that uses them, so that it may overwrite the matrix that they come from."""
+    """Computed once and kept in memory, rather than fused into the kernels that use them."""
     return [Term(x) for x in build.elements(build.make(Op.OPT_BARRIER, [build.tuple_(x.node for x in values)]))]
 
 
@@ -189,10 +190,16 @@ def swapped(x: Term, axis: int, j: Term, others: Term) -> Term:
 
 def first_largest(sizes: Term, axis: int, start: Operand = 0) -> Term:
     """Where the largest of these sizes is, from `start` on. A NaN counts as zero."""
-    place = index(sizes, axis)
-    sizes = sizes.where(sizes > 0, 0).where(place >= start, -1)
-    largest = sizes.reduce(Op.MAXIMUM, -math.inf, [axis]).repeat(axis, sizes.dims[axis])
-    return place.where(sizes.equals(largest), sizes.dims[axis]).reduce(Op.MINIMUM, 2**31 - 1, [axis])
+
+    def better(*pairs: Instruction) -> Instruction:
+        size, place, other_size, other_place = map(Term, pairs)
+        wins = (size > other_size) | (size.equals(other_size) & (place < other_place))
+        return build.tuple_([size.where(wins, other_size).node, place.where(wins, other_place).node])
+
+    places = index(sizes, axis)
+    inputs = [sizes.where(sizes > 0, 0).where(places >= start, -1).node, places.node]
+    combiner = build.computation("first_largest", [Shape(sizes.dtype), Shape(DType.S32)] * 2, better)
+    return Term(build.element(build.reduce(inputs, [sizes.lift(-2).node, places.lift(0).node], [axis], combiner), 1))
 
 
 def anywhere(flags: Term) -> Term:
