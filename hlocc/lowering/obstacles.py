@@ -5,7 +5,7 @@ from hlocc.ir.graph import Instruction, Module
 from hlocc.program.obstacles import elided_constant, unhandled_call
 from hlocc.reference.host_routines import HANDLERS
 
-ON_THE_HOST = "eig and schur run on the host, in NumPy: the device waits while their matrices are copied and solved"
+ON_THE_HOST = "eig and schur run on the host: the device waits while their matrices are copied and solved"
 
 
 def elided_constants(module: Module) -> list[Instruction]:

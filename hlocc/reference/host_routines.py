@@ -6,6 +6,8 @@ not converge, gives NaN throughout.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 
@@ -19,6 +21,7 @@ EPSILON = np.finfo(np.float64).eps
 
 def _left_eig(a: Array) -> Sequence[Array]:
     """The right vectors, then the left. Those are the adjoint's, since the right ones may have no inverse."""
+    a = widest(a)
     values, right = np.linalg.eig(a)
     if np.linalg.cond(right) < 1e3:  # Then each left vector is also orthogonal to the others' right ones.
         left = np.linalg.inv(right).conj().T
@@ -27,11 +30,26 @@ def _left_eig(a: Array) -> Sequence[Array]:
     unmatched, order = list(range(len(a))), []
     for value in values:
         order.append(unmatched.pop(np.argmin(abs(theirs[unmatched].conj() - value))))
-    return values, right, left[:, order]
+    left = left[:, order].astype(complex)
+    residuals = abs(left.conj().T @ a - values[:, None] * left.conj().T).max(axis=1)
+    for j in np.flatnonzero(residuals > len(a) * 10 * EPSILON * abs(a).max()):  # Defective, so the two values differ.
+        left[:, j] = np.linalg.svd(a - values[j] * np.eye(len(a))).U[:, -1]
+    return values, right, left
 
 
 def _schur(a: Array) -> Sequence[Array]:
-    """The T and Z of `a = Z T Z*`, by Francis's QR steps. A real T has a 2x2 block for each conjugate pair."""
+    """The T and Z of `a = Z T Z*`. A real T has a 2x2 block for each conjugate pair.
+
+    NumPy has no such routine. SciPy comes with JAX and gives JAX's own signs and order, but hlocc does not require it.
+    """
+    if not find_spec("scipy"):
+        return _schur_by_francis(widest(a))
+    t, z = import_module("scipy.linalg").schur(a)
+    imaginary = np.sqrt(abs(t.diagonal(1))) * np.sqrt(abs(t.diagonal(-1)))
+    return t.diagonal() + 1j * (np.append(imaginary, 0) - np.append(0, imaginary)), t, z
+
+
+def _schur_by_francis(a: Array) -> Sequence[Array]:
     scale = 2.0 ** (np.frexp(abs(a).max())[1] - 1)
     size, t, z = len(a), a / scale, np.eye(len(a), dtype=a.dtype)
     values = np.zeros(size, complex)
@@ -96,7 +114,7 @@ def _for_each(
         for at in np.ndindex(batch.shape[:-2]):
             if batch.size and np.isfinite(batch[at]).all():
                 with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
-                    for result, x in zip(results, routine(widest(batch[at]))):
+                    for result, x in zip(results, routine(batch[at])):
                         result[at] = x
         return results
 

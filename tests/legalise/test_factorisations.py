@@ -183,11 +183,15 @@ def test_several_blocks(routine, dtype, rows, columns, monkeypatch):
     assert_accurate(routine, dtype, rows, columns, evaluated)
 
 
-@pytest.mark.parametrize("routine", [qr, lu, triangular_solve, eigh])
+@pytest.mark.parametrize("routine", [qr, lu, triangular_solve, eigh, svd])
 def test_compiled(routine, monkeypatch):
     shrink_blocks(monkeypatch, 256)
     assert_accurate(routine, DType.F32, 11, 9, simulated)
 
 
 def test_compiled_singular_values_stay_sorted_in_a_cluster():
-    assert_accurate(svd, DType.F32, 40, 40, simulated)
+    cases = matrices(DType.F32, 40, 40)
+    a = np.stack([cases["singular to working precision"], cases["clustered"]])
+    text = f"a = f32[2,40,40] parameter(0)  {svd(40, 40)[0]}".replace("T[B", "f32[2").replace("R[B", "f32[2")
+    _, values, _, _ = simulated(module_of(text), [a])
+    assert (np.diff(values) <= 0).all()

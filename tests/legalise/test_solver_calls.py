@@ -189,7 +189,7 @@ def test_eig_and_schur(dtype):
 
 @pytest.mark.parametrize(("dtype", "vectors"), [("f32", "f32"), ("c64", "c64"), ("f32", "c64")])
 def test_eig_as_lowered_for_a_gpu(dtype, vectors):
-    """JAX cannot lower these without a GPU. cuSOLVER packs a real matrix's conjugate pairs; the hybrid call does not."""
+    """JAX cannot lower these without a GPU. Only cuSOLVER packs a real matrix's conjugate pairs."""
     a = random(np.float32 if dtype == "f32" else np.complex64, 5, 5)
     target, first = (
         ("cusolver_geev_ffi", f"{dtype}[5,5], c64[5]") if dtype == vectors else ("cuhybrid_eig_real", "f32[5], f32[5]")
