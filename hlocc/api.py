@@ -1,9 +1,10 @@
 """The Python API. Every failure leaves it as a `hlocc.Error`."""
 
 import inspect
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, NoReturn, ParamSpec, TypeVar
@@ -210,11 +211,25 @@ class Program:
             outfeed: Outfeed | None = None,
             custom_calls: Mapping[str, Handler] | None = None,
         ) -> list[Any]:
-            return runner(arrays, Host.of(seed, infeed, outfeed, custom_calls))
+            nonlocal is_running
+            with turn:
+                if is_running:
+                    raise InputError("a callback cannot run the open program that called it")
+                try:
+                    is_running = True
+                    return runner(arrays, Host.of(seed, infeed, outfeed, custom_calls))
+                finally:
+                    is_running = False
 
         _check_device(device, DEVICE_NAMES)
-        with self._runner(device, sanitize, device_results) as runner:
-            yield run
+        turn, is_running = threading.RLock(), False  # The arrays that the device holds serve one run at a time.
+        with ExitStack() as cleanup:
+            runner = cleanup.enter_context(self._runner(device, sanitize, device_results))
+            try:
+                yield run
+            finally:
+                with turn:  # Another thread may be in the middle of a run.
+                    cleanup.close()
 
     @contextmanager
     def _runner(

@@ -57,7 +57,8 @@ def checked_array(given: object, spec: ArraySpec, role: str) -> Array:
     except (TypeError, ValueError) as error:
         raise InputError(f"{role} ('{spec.name}') must be {spec}, but is not an array: {error}") from None
     dtype = spec.dtype.numpy
-    array = restored(array, dtype)
+    if array.dtype != dtype:
+        array = restored(array, dtype)
     if array.shape != spec.dims or array.dtype.name != dtype.name:
         found = f"{array.dtype.name}[{','.join(map(str, array.shape))}]"
         cure = f"; convert it with .astype('{dtype.name}')" if array.shape == spec.dims else ""

@@ -89,6 +89,8 @@ class Device(Protocol):
     def load(self, ptx: str) -> int:
         """A handle for the kernels in a PTX text."""
 
+    def unload(self, module: int) -> None: ...
+
     def launch(self, module: int, call: KernelCall) -> None: ...
 
     def record(self, work: Callable[[], None]) -> AbstractContextManager[Callable[[], None]]:
@@ -98,6 +100,9 @@ class Device(Protocol):
         """
 
     def synchronize(self) -> None: ...
+
+    def interrupt(self) -> None:
+        """Have the launch under way, and all later ones, fail soon, if the device can. Any thread may call this."""
 
     def close(self) -> None:
         """Release all memory and modules."""

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hlocc.diagnostics import DeviceError
+from hlocc.ir.attrs import Array
 from hlocc.program.thunks import Fft
+from hlocc.runtime import hermitian
 from hlocc.runtime.device import Device, as_gpu
 
 if TYPE_CHECKING:
@@ -21,7 +23,18 @@ Transform = Callable[[int, int], None]  # From one address to another. An invers
 def prepare_ffts(device: Device, ffts: Iterable[Fft], cleanup: ExitStack) -> dict[Fft, Transform]:
     """All plans are made at the start, so that a missing library stops a run before any of it is done."""
     gpu = as_gpu(device)
-    return {fft: _cufft(gpu, fft, cleanup) if gpu else partial(_with_numpy, device, fft) for fft in ffts}
+    transforms = {fft: _cufft(gpu, fft, cleanup) if gpu else partial(_with_numpy, device, fft) for fft in ffts}
+    if real_inverses := [fft for fft in transforms if fft.kind == "IRFFT"]:
+        module = device.load(hermitian.PTX)
+        cleanup.callback(device.unload, module)
+        for fft in real_inverses:
+            transforms[fft] = partial(_on_hermitian_part, device, module, fft, transforms[fft])
+    return transforms
+
+
+def _on_hermitian_part(device: Device, module: int, fft: Fft, then: Transform, source: int, destination: int) -> None:
+    device.launch(module, hermitian.kernel_call(fft, source))
+    then(source, destination)
 
 
 def _with_numpy(device: Device, fft: Fft, source: int, destination: int) -> None:
@@ -31,9 +44,17 @@ def _with_numpy(device: Device, fft: Fft, source: int, destination: int) -> None
     with np.errstate(all="ignore"):
         wide = data.astype(np.result_type(data, np.float64))
         values = transform(wide, fft.lengths, range(-fft.rank, 0), "forward" if fft.is_inverse else "backward")
+        if fft.kind == "IRFFT":
+            values[~_is_hermitian(data, fft)] = np.nan  # cuFFT's result is undefined.
+            device.fill(source, 0xFF, operand.bytes)  # It also overwrites its input.
         device.upload(destination, values.astype(result.dtype.numpy).reshape(-1).view(np.uint8))
-    if fft.kind == "IRFFT":
-        device.fill(source, 0xFF, operand.bytes)  # cuFFT overwrites it, so nothing may rely on it here either.
+
+
+def _is_hermitian(spectra: Array, fft: Fft) -> Array:
+    """For each transform of the batch."""
+    edges, others = spectra[..., hermitian.edges(fft)], tuple(range(-fft.rank, -1))
+    mirrored = np.roll(np.flip(edges, others), 1, others) if others else edges
+    return np.asarray(np.all(edges == mirrored.conj(), (*others, -1)))
 
 
 def _cufft(gpu: "CudaDevice", fft: Fft, cleanup: ExitStack) -> Transform:
@@ -46,7 +67,8 @@ def _cufft(gpu: "CudaDevice", fft: Fft, cleanup: ExitStack) -> Transform:
 
     def call(function: Callable[..., Any], *arguments: object) -> Any:
         try:
-            return function(*arguments)
+            with gpu.context:
+                return function(*arguments)
         except Exception as error:  # A missing library, a missing function and a bad status share no base class.
             raise DeviceError(f"cuFFT failed for '{fft.label}': {error}") from error
 

@@ -24,6 +24,8 @@ class _Runner:
     def advance(self) -> bool:
         """Run for some milliseconds at most. Returns whether there is more to do."""
         worker = self.worker
+        if worker.launch.interrupted.is_set():
+            raise DeviceError(f"kernel '{worker.launch.call.kernel}' was interrupted")
         status = Status(self._run_slice(worker.address))
         if status is Status.REQUEST:
             self._requests.serve()

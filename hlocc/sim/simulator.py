@@ -1,6 +1,7 @@
 """A device that runs PTX on the CPU, and is stricter about it than a GPU."""
 
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
@@ -88,6 +89,7 @@ class Simulator:
         self._heap = Heap(track_writes=sanitize)
         self._modules: dict[int, _LoadedModule] = {}
         self._handles = itertools.count(1)
+        self._interrupted = threading.Event()
 
     @property
     def description(self) -> str:
@@ -121,6 +123,10 @@ class Simulator:
         self._modules[handle] = _LoadedModule(ptx, self._options)
         return handle
 
+    def unload(self, module: int) -> None:
+        self._module(module)
+        del self._modules[module]
+
     def parameter_sizes(self, module: int, kernel: str) -> tuple[int, ...]:
         return tuple(parameter.size for parameter in self._module(module).function(kernel).parameters)
 
@@ -142,8 +148,9 @@ class Simulator:
                 self._heap.window(pointer.address, pointer.size).assign(POISON, written=0)
         element_sizes = [DATA_TYPES[tensor.data_type].itemsize for tensor in map(decode_tensor_map, values) if tensor]
         grains = {**kernel.narrowest_store, Space.GLOBAL: min([kernel.narrowest_store[Space.GLOBAL], *element_sizes])}
+        launch = Launch(kernel, call, self._options, windows, grains, self._backwards, self._interrupted)
         try:
-            profile = run_grid(Launch(kernel, call, self._options, windows, grains, self._backwards), workers)
+            profile = run_grid(launch, workers)
         except MemoryError:
             raise DeviceError(f"out of memory: this machine cannot simulate kernel '{call.kernel}'") from None
         if self._options.profile:
@@ -154,6 +161,9 @@ class Simulator:
 
     def synchronize(self) -> None:
         """Everything has run by the time its call returns."""
+
+    def interrupt(self) -> None:
+        self._interrupted.set()
 
     def close(self) -> None:
         self._heap = Heap(track_writes=self._options.sanitize)

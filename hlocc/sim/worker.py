@@ -1,6 +1,7 @@
 """One host thread's share of a launch: the memory of a block, laid out for the native code."""
 
 import math
+import threading
 from dataclasses import field
 from typing import Any
 
@@ -10,7 +11,6 @@ from numpy.typing import NDArray
 from hlocc.runtime.device import KernelCall
 from hlocc.sim.kernel import Kernel
 from hlocc.sim.memory import Window, host_bytes
-from hlocc.sim.native.records import address_of
 from hlocc.sim.state import (
     BARRIERS,
     QUEUE_LENGTH,
@@ -46,6 +46,7 @@ class Launch:
     windows: list[Window]  # All but shared and local memory.
     grains: dict[Space, int]  # The bytes that the sanitizer can treat as one, since no store is narrower.
     backwards: bool
+    interrupted: threading.Event
     next_block: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(1, np.uint64))
 
 
@@ -55,7 +56,10 @@ def block_bytes(kernel: Kernel, call: KernelCall) -> int:
 
 
 class Worker:
-    """It owns every array that the native records point at."""
+    """It owns every array that the native records point at.
+
+    Addresses come from `ctypes`: for an array of records, `__array_interface__` swallows exceptions, Ctrl-C among them.
+    """
 
     def __init__(self, launch: Launch) -> None:
         self.launch, kernel, call = launch, launch.kernel, launch.call
@@ -76,7 +80,7 @@ class Worker:
         self.start_times = np.zeros(min(math.prod(call.grid), TIMED_BLOCKS + 1) * launch.options.sanitize, np.uint32)
 
         blocks = Block.zeros(1)
-        self.block, self.address = blocks[0], address_of(blocks)
+        self.block, self.address = blocks[0], blocks.ctypes.data
         self.warps = Warp.zeros(warps)
         self._link_warps()
         pointed_at = {
@@ -87,8 +91,8 @@ class Worker:
             "next_index": launch.next_block,
         }
         for name, array in pointed_at.items():
-            self.block[name] = address_of(array)
-        self.block["start_times"] = address_of(self.start_times) if launch.options.sanitize else 0
+            self.block[name] = array.ctypes.data
+        self.block["start_times"] = self.start_times.ctypes.data if launch.options.sanitize else 0
         self.block["grid"], self.block["threads"], self.block["region_count"] = call.grid, threads, len(self.regions)
         self.block["backwards"] = launch.backwards
         self.block["has_requests"] = any(
@@ -97,15 +101,15 @@ class Worker:
 
     def _keep(self, array: NDArray[Any]) -> int:
         self._arrays.append(array)
-        return address_of(array)
+        return array.ctypes.data
 
     def _region(self, window: Window) -> tuple[int, ...]:
         size, grain = len(window.data), self.launch.grains.get(window.space, 1)
         can_race = self.launch.options.sanitize and window.writable and window.space is not Space.LOCAL
         cells = self._keep(Cell.zeros(size // grain + 2)) if can_race else 0
-        written = 0 if window.written is None else address_of(window.written)
+        written = 0 if window.written is None else window.written.ctypes.data
         stride = size if window.space is Space.LOCAL else 0
-        host = address_of(window.data)
+        host = window.data.ctypes.data
         return window.start, size, host, stride, written, cells, grain.bit_length() - 1, window.space, window.writable
 
     def _link_warps(self) -> None:
@@ -125,11 +129,11 @@ class Worker:
         return self.launch.options.sanitize and "wgmma.mma_async" in self.launch.kernel.families
 
     def warp_address(self, index: int) -> int:
-        return address_of(self.warps) + index * Warp.dtype.itemsize
+        return self.warps.ctypes.data + index * Warp.dtype.itemsize
 
     def region_address(self, window: Window) -> int:
         index = next(n for n, candidate in enumerate(self.windows) if candidate is window)
-        return address_of(self.regions) + index * Region.dtype.itemsize
+        return self.regions.ctypes.data + index * Region.dtype.itemsize
 
     def window_at(self, address: int) -> Window | None:
         return next((window for window in self.windows if window.start <= address < window.end), None)
@@ -138,7 +142,7 @@ class Worker:
 def _initial_registers(kernel: Kernel, call: KernelCall, warps: int) -> NDArray[np.uint8]:
     size = warps * len(kernel.registers)
     memory = np.empty(size + CACHE_LINE, np.uint8)
-    registers = memory[-address_of(memory) % CACHE_LINE :][:size].reshape(warps, -1)
+    registers = memory[-memory.ctypes.data % CACHE_LINE :][:size].reshape(warps, -1)
     registers[:] = kernel.registers
 
     thread = np.arange(warps * WARP_SIZE).reshape(warps, WARP_SIZE)

@@ -19,6 +19,7 @@ from hlocc.passes.fusion import WRAP
 from hlocc.passes.gemms import TUNED_CUBLAS, can_split_off_gemm
 from hlocc.program.signature import parameter_specs
 from hlocc.program.tuning import Entry
+from hlocc.runtime.cuda.driver import GpuFault
 from hlocc.runtime.cuda.gpus import Gpu
 from hlocc.support.frozen import frozen
 from hlocc.tiling.plan import plan_fusion
@@ -62,9 +63,11 @@ class Tuner:
             others = [tiling for tiling in tilings(schedule, untuned) if tiling not in chosen][:MOST_TILINGS]
             if candidates := others + library * untuned.libraries:
                 self.progress(f"tuning {done + 1} of {len(distinct)}")
-                yield self._fastest(fusion, key, candidates)
+                yield from self._fastest(fusion, key, candidates)
 
-    def _fastest(self, fusion: Instruction, key: str, candidates: list[str]) -> Entry:
+    def _fastest(self, fusion: Instruction, key: str, candidates: list[str]) -> Iterator[Entry]:
+        """One entry. After a kernel's fault it has the best so far, so that the next process goes on from there."""
+
         def alone(*operands: Instruction) -> Instruction:
             return fusion.replace(operands=operands, after=())
 
@@ -83,9 +86,13 @@ class Tuner:
         baseline = timed(UNTUNED)
         assert baseline
         times, tolerance = {}, default_tolerance(module, self.options)
+        fault = None
         for choice in candidates:
             try:
                 timing = timed(choice)
+            except GpuFault as error:
+                fault = DeviceError(f"tuning ends, since '{choice}' faulted for {summary}: {error}")
+                break
             except DeviceError as error:
                 self.warn(f"not trying '{choice}' for {summary}: {error}")
                 continue
@@ -96,7 +103,9 @@ class Tuner:
         times[UNTUNED] = baseline.median_us
         best = min(times, key=times.__getitem__)
         nanoseconds = round(1000 * times[best]), round(1000 * baseline.median_us)
-        return Entry(self.options.target.arch, self.gpu.name, key, best, summary, *nanoseconds)
+        yield Entry(self.options.target.arch, self.gpu.name, key, best, summary, *nanoseconds)
+        if fault:
+            raise fault
 
 
 def _signed_inputs(module: Module) -> list[Array]:

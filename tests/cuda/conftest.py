@@ -10,13 +10,15 @@ from tests.cuda.library import has_real_driver, plugged_in
 
 
 @pytest.fixture
-def driver(monkeypatch):
+def driver():
     """A stand-in H100 behind the real `cuda.bindings`. The test fails if it leaves a handle open."""
     if sys.platform != "linux" or not find_spec("cuda") or not shutil.which("cc"):
         pytest.skip("the stand-in driver needs Linux, cuda-bindings and a C compiler")
     if has_real_driver():
         pytest.skip("a real driver is installed, and a process can hold only one")
-    monkeypatch.setattr("hlocc.runtime.cuda.device._contexts", {})
+    from hlocc.runtime.cuda.context import primary_context
+
+    primary_context.cache_clear()
     with plugged_in(Driver()) as driver:
         yield driver
     assert driver.open_handles() == []

@@ -13,7 +13,7 @@ import numpy as np
 from tests.cuda.abi import Refusal, require
 from tests.cuda.library import callback, load_library
 
-INVALID_VALUE, NOT_SUPPORTED = 7, 15  # cublasStatus_t
+NOT_INITIALIZED, INVALID_VALUE, NOT_SUPPORTED = 1, 7, 15  # cublasStatus_t
 TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}  # cudaDataType_t
 F32, F64, F16, BF16 = TYPES
 COMPUTE_32F, COMPUTE_64F, COMPUTE_TF32 = 68, 70, 77
@@ -24,6 +24,7 @@ SUPPORTED = {
 }
 TRANSA, TRANSB, BATCH_COUNT, BATCH_OFFSET = 3, 4, 5, 6
 MAX_WORKSPACE, REDUCTION_SCHEMES, ALIGNMENTS = 1, 3, (5, 6, 7, 8)
+STATUS_WORD = 9  # In a cublasLtMatmulHeuristicResult_t.
 ATTRIBUTE_BYTES = {
     "operation": {TRANSA: 4, TRANSB: 4},
     "layout": {BATCH_COUNT: 4, BATCH_OFFSET: 8},
@@ -51,14 +52,16 @@ class Descriptor:
 
 
 class CublasLt:
-    """Each product takes `microseconds` on the driver's clock. A `bias` makes its results wrong."""
+    """A product takes `microseconds` on the driver's clock. A `bias` makes it wrong, and with `faults` it faults."""
 
     def __init__(self, driver):
         self.driver, self.microseconds, self.bias, self.has_algorithms = driver, 1, 0, True
+        self.algorithm_status, self.faults = 0, False
         self.handles, self.products = {}, []
         self._numbers = itertools.count(0x100, 0x10)
 
     def call(self, name, *arguments):
+        require(self.driver.context or name not in ("Create", "Destroy"), NOT_INITIALIZED)
         if name.endswith("Create"):
             self._create(KINDS[name.removesuffix("Create")], *arguments)
         elif name.endswith("Destroy"):
@@ -98,18 +101,26 @@ class CublasLt:
         require(wanted > 0, INVALID_VALUE)
         allowed = self._get(preference, "preference").attributes
         # Its algorithm asks for all that the preference allows.
-        results[0], results[1] = allowed.get(MAX_WORKSPACE, 0), max(allowed.get(key, 256) for key in ALIGNMENTS)
+        for i, key in enumerate((MAX_WORKSPACE, *ALIGNMENTS)):
+            results[i] = allowed.get(key, 256 if i else 0)
+        results[STATUS_WORD] = self.algorithm_status
         found[0] = self.has_algorithms
 
     def Matmul(self, handle, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, *rest):
         algorithm, workspace, workspace_bytes, stream = rest
         operation, layouts = self._checked(handle, operation, (a_layout, b_layout, c_layout, d_layout))
         require(algorithm[0] <= workspace_bytes <= self.driver.rest_of_allocation(workspace), INVALID_VALUE)
-        require(workspace % 256 == 0 and all(x % algorithm[1] == 0 for x in (a, b, c, d)), NOT_SUPPORTED)
+        require(workspace % 256 == 0, NOT_SUPPORTED)
+        for address, layout, alignment in zip((a, b, c, d), layouts, algorithm[1:5]):
+            stride = layout.attributes.get(BATCH_OFFSET, 0) * np.dtype(TYPES[layout.values[0]]).itemsize
+            starts = (address + i * stride for i in range(layout.attributes.get(BATCH_COUNT, 1)))
+            require(all(start % alignment == 0 for start in starts), NOT_SUPPORTED)
         scale = np.dtype(TYPES[operation.values[1]])
         alpha, beta = (float(np.frombuffer(ctypes.string_at(x, scale.itemsize), scale)[0]) for x in (alpha, beta))
 
         def multiply():
+            if self.faults:
+                self.driver.simulator.download(0, 1)
             left, right = (
                 self._read(address, layout).swapaxes(1, 2 if operation.attributes.get(key) else 1)
                 for address, layout, key in ((a, layouts[0], TRANSA), (b, layouts[1], TRANSB))

@@ -37,37 +37,47 @@ def exported(*parameter_types, needs="context"):
 class Driver:
     """Work is done as it is submitted. The clock counts bytes copied and instructions simulated: it is no GPU's."""
 
-    CONTEXT = 0xC0
+    CONTEXT = 0xC0  # That of GPU 0. The others follow.
 
     def __init__(self, gpus=1, capability=90, memory_bytes=1 << 30):
         self.gpus, self.capability, self.memory_bytes = gpus, capability, memory_bytes
-        self.calls = []  # Their names.
+        self.calls = []  # Their names, but for those that only choose a context.
         self.clock_us, self.waits = 0.0, 0
-        self._threads = threading.local()
-        self.initialised, self.retained = False, 0
+        self._threads, self.lock = threading.local(), threading.RLock()
+        self.initialised, self.retained, self.fault = False, 0, None
         self.launches = []
         self._numbers = itertools.count(0x1000, 0x10)
         self._reset_context()
 
     def _reset_context(self):
-        self.simulator, self.fault = None, None
+        self.simulator = None
         self.allocations, self.handles = {}, {}
+        self.owners = {}  # The context of each allocation and handle.
 
     def open_handles(self):
-        return [*self.allocations, *self.handles.values()]
+        """After a fault, only the end of the process frees anything."""
+        return [] if self.fault else [*self.allocations, *self.handles.values()]
+
+    @property
+    def context(self):
+        """The one that is current on this thread."""
+        return self._contexts[-1]
 
     def call(self, name, *arguments):
-        require(NEEDS[name] == "nothing" or self.initialised, Status.NOT_INITIALIZED)
-        if NEEDS[name] in ("context", "no capture"):
-            require(self.retained and self._contexts[-1] == self.CONTEXT, Status.INVALID_CONTEXT)
-            require(not self.fault, Status.LAUNCH_FAILED)  # A kernel's fault sticks to its context.
-        if NEEDS[name] == "no capture":
-            self._forbid(lambda stream: stream.thread == threading.get_ident(), Status.STREAM_CAPTURE_UNSUPPORTED)
-        self.calls.append(name)
-        getattr(self, name)(*arguments)
+        with self.lock:
+            require(NEEDS[name] == "nothing" or self.initialised, Status.NOT_INITIALIZED)
+            if NEEDS[name] in ("context", "no capture"):
+                require(self.retained and self.context, Status.INVALID_CONTEXT)
+                require(not self.fault, Status.LAUNCH_FAILED)  # It sticks to the process, even in a new context.
+            if NEEDS[name] == "no capture":
+                self._forbid(lambda stream: stream.thread == threading.get_ident(), Status.STREAM_CAPTURE_UNSUPPORTED)
+            if not name.endswith("Current"):
+                self.calls.append(name)
+            getattr(self, name)(*arguments)
 
     def submit(self, handle, work):
         """Add work to a stream. A stand-in for a library calls this too."""
+        require(self.context, Status.INVALID_CONTEXT)
         if handle in (None, 0, abi.LEGACY_STREAM):
             self._forbid(lambda stream: stream.is_blocking, Status.STREAM_CAPTURE_IMPLICIT)
         elif graph := self._get(handle, Stream).capture:
@@ -82,8 +92,8 @@ class Driver:
 
     def _forbid(self, conflicts, status):
         """Refuse a call that conflicts with a capture, and spoil that capture."""
-        for stream in self.handles.values():
-            if isinstance(stream, Stream) and stream.capture and conflicts(stream):
+        for handle, stream in self.handles.items():
+            if isinstance(stream, Stream) and stream.capture and self._is_ours(handle) and conflicts(stream):
                 stream.capture.is_spoilt = True
                 raise Refusal(status)
 
@@ -98,16 +108,23 @@ class Driver:
 
     def _new(self, thing):
         self.handles[number := next(self._numbers)] = thing
+        self.owners[number] = self.context
         return number
 
+    def _is_ours(self, handle):
+        return self.owners[handle] == self.context
+
     def _get(self, handle, kind):
-        require(isinstance(self.handles.get(handle), kind), Status.INVALID_HANDLE)
+        require(isinstance(self.handles.get(handle), kind) and self._is_ours(handle), Status.INVALID_HANDLE)
         return self.handles[handle]
 
+    def allocation_at(self, address):
+        return next((start for start, size in self.allocations.items() if 0 <= address - start < size), None)
+
     def rest_of_allocation(self, address):
-        return next(
-            (start + size - address for start, size in self.allocations.items() if 0 <= address - start < size), 0
-        )
+        """Nothing, if the memory is another GPU's."""
+        start = self.allocation_at(address)
+        return start + self.allocations[start] - address if start and self._is_ours(start) else 0
 
     # Devices and contexts
 
@@ -148,9 +165,10 @@ class Driver:
 
     @exported(POINTER(c_void_p), c_int, needs="init")
     def cuDevicePrimaryCtxRetain(self, context, device):
+        require(not self.fault, Status.LAUNCH_FAILED)
         self.simulator = self.simulator or Simulator(profile=True)
         self.retained += 1
-        context[0] = self.CONTEXT
+        context[0] = self.CONTEXT + device
 
     @exported(c_int, needs="init")
     def cuDevicePrimaryCtxRelease(self, device):
@@ -162,12 +180,12 @@ class Driver:
 
     @exported(c_void_p, needs="init")
     def cuCtxSetCurrent(self, context):
-        require(context in (None, self.CONTEXT), Status.INVALID_CONTEXT)
+        require(context is None or 0 <= context - self.CONTEXT < self.gpus, Status.INVALID_CONTEXT)
         self._contexts[-1] = context
 
     @exported(c_void_p, needs="init")
     def cuCtxPushCurrent(self, context):
-        require(context == self.CONTEXT, Status.INVALID_CONTEXT)
+        require(context and 0 <= context - self.CONTEXT < self.gpus, Status.INVALID_CONTEXT)
         self._contexts.append(context)
 
     @exported(POINTER(c_void_p), needs="init")
@@ -191,7 +209,7 @@ class Driver:
         require(size > 0)
         require(size + sum(self.allocations.values()) <= self.memory_bytes, Status.OUT_OF_MEMORY)
         address[0] = self.simulator.allocate(size)
-        self.allocations[address[0]] = size
+        self.allocations[address[0]], self.owners[address[0]] = size, self.context
 
     @exported(c_uint64, needs="no capture")
     def cuMemFree(self, address):
@@ -232,7 +250,7 @@ class Driver:
     def cuPointerGetAttributes(self, count, attributes, values, address):
         known = {abi.POINTER_MEMORY_TYPE: abi.DEVICE_MEMORY, abi.POINTER_IS_MANAGED: 0, abi.POINTER_ORDINAL: 0}
         for i in range(count):
-            values[i][0] = known[attributes[i]] if self.rest_of_allocation(address) else 0
+            values[i][0] = known[attributes[i]] if self.allocation_at(address) else 0
 
     # Modules and functions
 
@@ -302,6 +320,8 @@ class Driver:
         require(config.attribute_count == 0)
         require(not extra and (parameters or not function.parameter_sizes))
         arguments = tuple(ctypes.string_at(parameters[i], size) for i, size in enumerate(function.parameter_sizes))
+        addresses = (self.allocation_at(int.from_bytes(word, "little")) for word in arguments if len(word) == 8)
+        require(all(map(self._is_ours, filter(None, addresses))))
         launch = KernelCall(function.name, grid, block, arguments, config.shared_bytes)
 
         def run():

@@ -13,7 +13,7 @@ from hlocc.compiler import Compilation
 from hlocc.options import Options
 from hlocc.program.file import format_program
 from hlocc.program.thunks import Gemm, Launch, Matrices
-from tests.cuda.cublas import BATCH_COUNT, BF16, COMPUTE_32F, COMPUTE_TF32, F32, TRANSA, TRANSB
+from tests.cuda.cublas import BATCH_COUNT, BF16, COMPUTE_32F, COMPUTE_TF32, F32, NOT_SUPPORTED, TRANSA, TRANSB
 from tests.support import graph_of
 
 SCALED = """
@@ -202,3 +202,15 @@ def test_a_program_file_cannot_make_the_library_stray(change):
     edited = replace(executable, thunks=(replace(executable.thunks[0], **change),))
     with pytest.raises(hlocc.InputError, match="malformed"):
         hlocc.load(format_program(edited))
+
+
+def test_an_algorithm_with_a_bad_status_is_not_used(cublas):
+    cublas.algorithm_status = NOT_SUPPORTED
+    with pytest.raises(hlocc.DeviceError, match="no algorithm"):
+        assert_right(scaled(), "cuda")
+
+
+def test_tf32_operands_are_rounded_to_nearest():
+    x, w = np.full((5, 7), 1 + 0.75 * 2**-10, np.float32), np.eye(3, 7, dtype=np.float32)
+    (y,) = hlocc.compile(scaled("f32", "1"), cublas=True).run([x, w], "sim")
+    assert (y == 1 + 2**-10).all()

@@ -8,6 +8,7 @@ import pytest
 
 from hlocc.devices import default_arch, open_device
 from hlocc.diagnostics import DeviceError, InputError
+from hlocc.runtime.cuda.gpus import find_gpu
 from hlocc.runtime.device import KernelCall, Pointer, TensorMap
 
 ONE = (1, 1, 1)
@@ -110,7 +111,8 @@ def test_an_old_drivers_flag_is_cleared_in_the_map_of_a_small_tensor(device, mon
 
     monkeypatch.setattr("tests.cuda.driver.encode_tensor_map", lambda description: b"\xff" * 128)
     base = Pointer(device.allocate(64 * rows), 64 * rows)
-    encoded = encode_tensor_map(TensorMap("UINT16", base, (32, rows), (64,), (32, 8), (1, 1)))
+    with device.context:
+        encoded = encode_tensor_map(TensorMap("UINT16", base, (32, rows), (64,), (32, 8), (1, 1)))
     assert encoded == b"\xff" * 10 + bytes([flags]) + b"\xff" * 117
 
 
@@ -174,18 +176,31 @@ def test_a_refused_launch_leaves_the_device_usable(device):
     assert words(device, out, 1) == [10]
 
 
-def test_after_a_kernels_fault_the_next_device_starts_afresh(driver):
+def test_after_a_kernels_fault_the_process_must_be_restarted(driver):
+    from hlocc.runtime.cuda.driver import call, cu
+
     faulty = open_device("cuda")
     faulty.launch(faulty.load(PTX), store(0))
-    with pytest.raises(DeviceError, match="CUDA_ERROR_LAUNCH_FAILED"):
-        faulty.synchronize()
-    with pytest.raises(DeviceError, match="CUDA_ERROR_LAUNCH_FAILED"):
-        faulty.close()
-    assert driver.retained == 0
-    with closing(open_device("cuda")) as device:
-        out = device.allocate(16)
-        device.launch(device.load(PTX), store(out))
-        assert words(device, out, 1) == [10]
+    for step in (faulty.synchronize, faulty.close, lambda: open_device("cuda").load(PTX)):
+        with pytest.raises(DeviceError, match=r"CUDA_ERROR_LAUNCH_FAILED.*restarted"):
+            step()
+    assert driver.retained == 1
+    call(cu.cuDevicePrimaryCtxRelease, 0)
+    with pytest.raises(DeviceError, match="restarted"):
+        call(cu.cuDevicePrimaryCtxRetain, 0)
+
+
+def test_each_call_uses_its_own_gpu_and_leaves_the_threads_context_alone(driver):
+    from hlocc.runtime.cuda.device import CudaDevice
+
+    driver.gpus = 2
+    with closing(CudaDevice(find_gpu(0))) as first, closing(CudaDevice(find_gpu(1))) as second:
+        placed = [(device, device.load(PTX), device.allocate(16)) for device in (first, second)]
+        for device, module, out in placed:
+            device.launch(module, store(out))
+            assert words(device, out, 1) == [10] and driver.context is None
+        with pytest.raises(DeviceError):
+            words(first, out, 1)
 
 
 def test_closing_frees_every_handle(driver):

@@ -102,6 +102,16 @@ def test_a_candidate_that_is_wrong_or_fails_never_wins(hlocc, cublas, fault, mes
     assert message in done.stderr and read_record("t.json")[0].choice != "cublas"
 
 
+def test_a_candidates_fault_ends_tuning_and_the_next_process_skips_it(hlocc, cublas, driver):
+    cublas.faults = True
+    done = hlocc("compile", "m.hlo", "--autotune", "--tuning", "t.json", status=3)
+    assert "'cublas' faulted" in done.stderr and "restarted" in done.stderr
+    assert read_record("t.json")[0].choice != "cublas"
+    driver.launches.clear()
+    hlocc("compile", "m.hlo", "--autotune", "--tuning", "t.json")
+    assert not driver.launches
+
+
 def test_a_stale_entry_is_tuned_again_and_those_of_other_gpus_stay(hlocc, driver):
     record = json.loads(FORMAT_1.read_text())
     record["entries"].append(record["entries"][0] | {"gpu": "Stand-in GPU", "choice": "a tiling that is gone"})

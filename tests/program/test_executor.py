@@ -1,4 +1,5 @@
 import sys
+from contextlib import nullcontext
 from unittest.mock import Mock, call
 
 import numpy as np
@@ -80,7 +81,7 @@ def test_an_inverse_fft_is_not_divided_by_the_length(real, complex_):
 
 
 class Gpu(Interpreter):
-    gpu = "a GPU"
+    gpu, context = "a GPU", nullcontext()
 
     def enqueue(self, label, work):
         work(5)

@@ -61,10 +61,13 @@ def _scaled(x: Term, scale: float) -> Term:
 
 
 def _mirrored(half: Term, length: int) -> Term:
-    """The whole spectrum of a real signal."""
+    """The whole spectrum of a real signal. A frequency that is its own mirror image is real, whatever `half` says."""
     frequency, is_stored = _folded(length)
     whole = Term(build.take(half.node, frequency.node, half.rank - 1))
-    return whole.where(_on_lines(is_stored, whole), whole.conjugate())
+    imaginary = whole.apply(Op.IMAG)
+    signed = imaginary.where(_on_lines(is_stored, whole), -imaginary)
+    has_a_mirror_image = (frequency > 0) & (frequency < (length + 1) // 2)
+    return whole.apply(Op.REAL).apply(Op.COMPLEX, signed.where(_on_lines(has_a_mirror_image, whole), 0))
 
 
 def _folded(length: int) -> tuple[Term, Term]:

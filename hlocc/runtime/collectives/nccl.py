@@ -9,7 +9,7 @@ from hlocc.diagnostics import DeviceError
 from hlocc.ir.dtypes import DType
 from hlocc.runtime.collectives.engine import Call, Clique
 from hlocc.runtime.collectives.job import Job
-from hlocc.runtime.cuda.device import DEFAULT_STREAM
+from hlocc.runtime.cuda.device import DEFAULT_STREAM, CudaDevice
 from hlocc.runtime.cuda.driver import call as driver_call
 from hlocc.runtime.cuda.driver import cu
 
@@ -25,12 +25,12 @@ INSTALL = "install hlocc's extra 'nccl' (pip install 'hlocc[nccl]')"
 class NcclEngine:
     """One stream serves all communicators, so that no two of them ever run at once."""
 
-    def __init__(self, job: Job, cliques: Sequence[Clique]) -> None:
-        self._nccl = _bindings()
+    def __init__(self, device: CudaDevice, job: Job, cliques: Sequence[Clique]) -> None:
+        self._nccl, self._context = _bindings(), device.context
         self._communicators: dict[Clique, Any] = {}
         self._ends: deque[Any] = deque()  # An event for each start that has not been waited for.
         self._waited = 0
-        with ExitStack() as cleanup:
+        with self._context, ExitStack() as cleanup:
             self._stream = driver_call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
             cleanup.callback(cu.cuStreamDestroy, self._stream)
             with _reporting():
@@ -39,25 +39,21 @@ class NcclEngine:
             self._cleanup = cleanup.pop_all()
 
     def start(self, clique: Clique, calls: Sequence[Call]) -> int:
-        _hold(self._stream, _mark(DEFAULT_STREAM))
-        if calls:
-            with _reporting():
-                self._nccl.group_start()  # A send and a receive that wait for each other must share a group.
-                try:
-                    for call in calls:
-                        self._issue(call, self._communicators[clique])
-                finally:
-                    self._nccl.group_end()
-        self._ends.append(_mark(self._stream))  # Only now are the calls sure to be on the stream.
+        with self._context:
+            _hold(self._stream, _mark(DEFAULT_STREAM))
+            if calls:
+                self._issue_together(calls, self._communicators[clique])
+            self._ends.append(_mark(self._stream))  # Only now are the calls sure to be on the stream.
         return self._waited + len(self._ends)
 
     def wait(self, ticket: int) -> None:
         while self._waited < ticket:
-            _hold(DEFAULT_STREAM, self._ends.popleft())
+            with self._context:
+                _hold(DEFAULT_STREAM, self._ends.popleft())
             self._waited += 1
 
     def close(self, *, finished: bool) -> None:
-        with self._cleanup, _reporting():
+        with self._context, self._cleanup, _reporting():
             while self._ends:
                 cu.cuEventDestroy(self._ends.pop())
             for communicator in self._communicators.values():
@@ -69,6 +65,16 @@ class NcclEngine:
         if group:
             identity = self._nccl.UniqueId.from_buffer(bytearray(identities[group[0]]))
             self._communicators[clique] = self._nccl.comm_init_rank(len(group), identity, group.index(job.rank))
+
+    def _issue_together(self, calls: Sequence[Call], communicator: Any) -> None:
+        """A send and a receive that wait for each other must share a group."""
+        with _reporting():
+            self._nccl.group_start()
+            try:
+                for call in calls:
+                    self._issue(call, communicator)
+            finally:
+                self._nccl.group_end()
 
     def _issue(self, call: Call, communicator: Any) -> None:
         nccl = self._nccl

@@ -169,10 +169,10 @@ def _shares(pieces: list[Piece], ranks: int) -> list[Piece]:
 
 
 def _engine(device: Device, job: Job, cliques: list[Clique]) -> Engine:
-    if as_gpu(device):
+    if gpu := as_gpu(device):
         from hlocc.runtime.collectives.nccl import NcclEngine
 
-        return NcclEngine(job, cliques)
+        return NcclEngine(gpu, job, cliques)
     from hlocc.runtime.collectives.mpi import MpiEngine
 
     return MpiEngine(device, job, cliques)

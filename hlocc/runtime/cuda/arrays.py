@@ -9,6 +9,7 @@ from hlocc.diagnostics import InputError
 from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DType
 from hlocc.program.signature import ArraySpec
+from hlocc.runtime.cuda.context import primary_context
 from hlocc.runtime.cuda.driver import call, cu
 from hlocc.runtime.device import DLPACK_CUDA, LEAST_ALIGNMENT
 from hlocc.support.frozen import frozen
@@ -46,7 +47,8 @@ class GpuArray:
             raise ValueError("an array on the GPU cannot become a NumPy array without a copy")
         array = np.empty(self.shape, self.dtype)
         if array.size:
-            call(cu.cuMemcpyDtoH, array.ctypes.data, self._block.address, array.nbytes)
+            with primary_context(self._ordinal):
+                call(cu.cuMemcpyDtoH, array.ctypes.data, self._block.address, array.nbytes)
         return array
 
     def __dlpack_device__(self) -> tuple[int, int]:

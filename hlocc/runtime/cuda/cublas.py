@@ -1,5 +1,6 @@
 """Products by cuBLASLt, through the low-level bindings of nvmath-python."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -40,11 +41,12 @@ class Cublas:
         self._device, self._cleanup = device, cleanup
         self._blas: Any = cublas
         self._lt: Any = cublasLt
-        with _reporting(gemms[0]):
-            self._handle = self._kept(self._lt.create(), self._lt.destroy)
-            self._preference = self._make_preference()
         self._workspace = device.allocate(WORKSPACE_BYTES)
-        self._plans = {gemm: self._plan(gemm) for gemm in gemms}
+        cleanup.callback(device.free, self._workspace)
+        with device.context:  # A handle belongs to the GPU that is current when it is made.
+            with _reporting(gemms[0]):
+                self._handle = self._kept(self._lt.create(), self._lt.destroy)
+            self._plans = {gemm: self._plan(gemm) for gemm in gemms}
 
     def multiply(self, gemm: Gemm, a: int, b: int, result: int) -> None:
         plan = self._plans[gemm]
@@ -64,17 +66,22 @@ class Cublas:
         self._device.enqueue(gemm.label, enqueue)
 
     def _kept(self, handle: int, destroy: Callable[[int], None]) -> int:
-        self._cleanup.callback(destroy, handle)
+        def release() -> None:
+            with self._device.context:
+                destroy(handle)
+
+        self._cleanup.callback(release)
         return handle
 
-    def _make_preference(self) -> int:
+    def _make_preference(self, gemm: Gemm) -> int:
         lt = self._lt
         preference = self._kept(lt.matmul_preference_create(), lt.matmul_preference_destroy)
+        a, b, result = (_alignment(array.spec.dtype, layout, gemm.batch) for array, layout in gemm.matrices)
         values: dict[str, np.generic] = {
             "MAX_WORKSPACE_BYTES": np.uint64(WORKSPACE_BYTES),
             # The other schemes of split-K round partial sums to the result's type.
             "REDUCTION_SCHEME_MASK": np.uint32(lt.ReductionScheme.COMPUTE_TYPE),
-            **{f"MIN_ALIGNMENT_{matrix}_BYTES": np.uint32(LEAST_ALIGNMENT) for matrix in "ABCD"},
+            **{f"MIN_ALIGNMENT_{matrix}_BYTES": np.uint32(n) for matrix, n in zip("ABCD", (a, b, result, result))},
         }
         for name, value in values.items():
             _set(lt.matmul_preference_set_attribute, preference, lt.MatmulPreferenceAttribute[name], value)
@@ -89,11 +96,12 @@ class Cublas:
                 how = np.int32(self._blas.Operation["T" if layout.transposed else "N"])
                 _set(lt.matmul_desc_set_attribute, operation, lt.MatmulDescAttribute[name], how)
             a, b, result = (self._layout(array.spec.dtype, layout, gemm.batch) for array, layout in gemm.matrices)
+            preference = self._make_preference(gemm)
             heuristic, found = lt.MatmulHeuristicResult(1), np.zeros(1, np.int32)
             lt.matmul_algo_get_heuristic(
-                self._handle, operation, a, b, result, result, self._preference, 1, heuristic.ptr, found.ctypes.data
+                self._handle, operation, a, b, result, result, preference, 1, heuristic.ptr, found.ctypes.data
             )
-        if not found[0]:
+        if not found[0] or heuristic.state:  # An algorithm is valid only if its own status is success.
             raise DeviceError(f"cuBLASLt has no algorithm for '{gemm.label}': compile with --no-libraries")
         return _Plan(operation, a, b, result, heuristic, *(np.array(x, scale.numpy) for x in (float(gemm.alpha), 0)))
 
@@ -105,6 +113,11 @@ class Cublas:
         for name, value in values.items():
             _set(lt.matrix_layout_set_attribute, handle, lt.MatrixLayoutAttribute[name], value)
         return int(handle)
+
+
+def _alignment(dtype: DType, layout: Matrices, batch: int) -> int:
+    """That of every matrix of the batch."""
+    return math.gcd(LEAST_ALIGNMENT, layout.batch_stride * dtype.bytes if batch > 1 else 0)
 
 
 def _set(setter: Callable[..., None], handle: int, attribute: int, value: Any) -> None:

@@ -2,8 +2,8 @@
 
 import ctypes
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from hlocc.diagnostics import DeviceError, InputError
-from hlocc.runtime.cuda.driver import DriverError, call, cu, encode_tensor_map
+from hlocc.runtime.cuda.context import Context, primary_context
+from hlocc.runtime.cuda.driver import DriverError, GpuFault, call, cu, encode_tensor_map
 from hlocc.runtime.cuda.gpus import Gpu
 from hlocc.runtime.device import Argument, Bytes, KernelCall, Pointer, TensorMap
 from hlocc.support.frozen import frozen
@@ -19,9 +20,7 @@ from hlocc.support.frozen import frozen
 JIT_LOG_BYTES = 16384
 FLUSHED_CACHES = 5  # So many times the size of L2 is written to empty it.
 DEFAULT_STREAM = 0
-
-# Making a context takes far longer than most programs do, so each GPU's stays for the life of the process.
-_contexts: dict[int, Any] = {}
+RUNNING = "running the program on the GPU"  # A kernel's fault shows at the next wait.
 
 
 @frozen
@@ -38,7 +37,7 @@ class _Function:
 
 
 class CudaDevice:
-    """All work goes to the default stream of the GPU's primary context, which JAX and PyTorch use too.
+    """All work goes to the default stream of the GPU's primary context. Any thread may call, but one at a time.
 
     With `profile`, each launch and library call is timed alone, on a cold cache, and noted in `times`.
     """
@@ -49,9 +48,7 @@ class CudaDevice:
         self._addresses: set[int] = set()
         self._modules: dict[int, Any] = {}
         self._functions: dict[tuple[int, str], _Function] = {}
-        if gpu.ordinal not in _contexts:
-            _contexts[gpu.ordinal] = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, gpu.ordinal))
-        call(cu.cuCtxSetCurrent, _contexts[gpu.ordinal])
+        self.context = primary_context(gpu.ordinal)
         self._stream = DEFAULT_STREAM  # Or one that is capturing.
         self._profile = profile
         self._flush_address = 0
@@ -66,12 +63,12 @@ class CudaDevice:
         return int(call(cu.cuDeviceGetAttribute, attribute, call(cu.cuDeviceGet, self.gpu.ordinal)))
 
     def free_bytes(self) -> int:
-        free, _total = call(cu.cuMemGetInfo)
+        free, _total = self._call(cu.cuMemGetInfo)
         return int(free)
 
     def allocate(self, size: int) -> int:
         try:
-            address = int(call(cu.cuMemAlloc, max(size, 1), doing=f"allocating {size:,} bytes"))
+            address = int(self._call(cu.cuMemAlloc, max(size, 1), doing=f"allocating {size:,} bytes"))
         except DriverError as error:
             if error.status != cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 raise
@@ -81,69 +78,81 @@ class CudaDevice:
         return address
 
     def free(self, address: int) -> None:
-        call(cu.cuMemFree, address)
+        self._call(cu.cuMemFree, address)
         self._addresses.remove(address)
 
     def disown(self, address: int) -> Callable[[], None]:
         """Let an allocation outlive the device. Gives the function that frees it, which any thread may call."""
         self._addresses.remove(address)
-        return partial(_free_in, self.gpu.ordinal, _contexts[self.gpu.ordinal], address)
+        return partial(_free_in, self.context, address)
 
     def upload(self, address: int, data: Bytes) -> None:
         if data.size:
             packed = np.ascontiguousarray(data)
-            call(cu.cuMemcpyHtoD, address, packed.ctypes.data, packed.size)
+            self._call(cu.cuMemcpyHtoD, address, packed.ctypes.data, packed.size)
 
     def download(self, address: int, size: int) -> Bytes:
-        self.synchronize()
         data = np.empty(size, np.uint8)
         if size:
-            call(cu.cuMemcpyDtoH, data.ctypes.data, address, size)
+            self._call(cu.cuMemcpyDtoH, data.ctypes.data, address, size, doing=RUNNING)
         return data
 
     def copy(self, destination: int, source: int, size: int) -> None:
         if size:
-            call(cu.cuMemcpyDtoDAsync, destination, source, size, self._stream)
+            self._call(cu.cuMemcpyDtoDAsync, destination, source, size, self._stream)
 
     def fill(self, address: int, byte: int, size: int) -> None:
         if size:
-            call(cu.cuMemsetD8Async, address, byte, size, self._stream)
+            self._call(cu.cuMemsetD8Async, address, byte, size, self._stream)
 
     def load(self, ptx: str) -> int:
         log = bytearray(JIT_LOG_BYTES)
         options = [cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER, cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         doing = f"loading PTX on {self.gpu}"
         try:
-            module = call(cu.cuModuleLoadDataEx, ptx.encode() + b"\0", 2, options, [log, len(log)], doing=doing)
+            module = self._call(cu.cuModuleLoadDataEx, ptx.encode() + b"\0", 2, options, [log, len(log)], doing=doing)
+        except GpuFault:
+            raise
         except DriverError as error:
             details = log.partition(b"\0")[0].decode(errors="replace")
             raise DeviceError(f"{error}\n{details}".strip()) from None
         self._modules[int(module)] = module
         return int(module)
 
+    def preload(self, module: int, kernels: Iterable[str]) -> None:
+        """The driver loads a kernel on first use, and may then wait for the GPU: fatal while a collective waits too."""
+        for kernel in kernels:
+            self._function(module, kernel)
+
+    def unload(self, module: int) -> None:
+        self._functions = {key: function for key, function in self._functions.items() if key[0] != module}
+        self._call(cu.cuModuleUnload, self._modules.pop(module))
+
     def launch(self, module: int, call: KernelCall) -> None:
         self.enqueue(call.label or call.kernel, partial(_launch, self._function(module, call.kernel), call))
 
     def enqueue(self, label: str, work: Callable[[int], None]) -> None:
         """Have `work` add a launch or a library call to the stream that it is given."""
-        if self._profile:
-            self.times.append(LaunchTime(label, self.time(partial(work, self._stream))))
-        else:
-            work(self._stream)
+        with self.context:
+            if self._profile:
+                self.times.append(LaunchTime(label, self.time(partial(work, self._stream))))
+            else:
+                work(self._stream)
 
     @contextmanager
     def record(self, work: Callable[[], None]) -> Iterator[Callable[[], None]]:
         if self._profile:
             yield work
             return
-        with ExitStack() as cleanup:
+        with self.context, ExitStack() as cleanup:
             graph = self._capture(work)
             cleanup.callback(cu.cuGraphDestroy, graph)
             instance = call(cu.cuGraphInstantiate, graph, 0, doing="preparing a CUDA graph")
         try:
-            yield partial(call, cu.cuGraphLaunch, instance, DEFAULT_STREAM, doing="launching a CUDA graph")
+            yield partial(self._call, cu.cuGraphLaunch, instance, DEFAULT_STREAM, doing="launching a CUDA graph")
         finally:
-            cu.cuGraphExecDestroy(instance)  # It fails only after a kernel's fault, which `close` reports.
+            with self.context:
+                cu.cuGraphExecDestroy(instance)  # It fails only after a kernel's fault, which `close` reports.
 
     def flush_cache(self) -> None:
         self._flush_address = self._flush_address or self.allocate(FLUSHED_CACHES * self.cache_bytes)
@@ -151,7 +160,7 @@ class CudaDevice:
 
     def time(self, work: Callable[[], None]) -> float:
         """The microseconds that the GPU takes for what `work` asks of it, from a cold cache."""
-        with ExitStack() as cleanup:
+        with self.context, ExitStack() as cleanup:
             start, end = events = [call(cu.cuEventCreate, 0) for _ in range(2)]
             for event in events:
                 cleanup.callback(cu.cuEventDestroy, event)
@@ -163,35 +172,37 @@ class CudaDevice:
             return 1000 * float(call(cu.cuEventElapsedTime, start, end))
 
     def synchronize(self) -> None:
-        call(cu.cuCtxSynchronize, doing="running the program on the GPU")
+        with self.context.capture_lock:
+            self._call(cu.cuCtxSynchronize, doing=RUNNING)
+
+    def interrupt(self) -> None:
+        """Nothing stops a kernel."""
 
     def close(self) -> None:
         addresses, modules = self._addresses, self._modules
         self._addresses, self._modules, self._functions, self._flush_address = set(), {}, {}, 0
-        if not (addresses or modules) or self.gpu.ordinal not in _contexts:
-            return
-        try:
-            self.synchronize()
-        except DriverError:
-            # After a kernel's fault every call fails. Giving up the context frees all that it holds.
-            del _contexts[self.gpu.ordinal]
-            call(cu.cuDevicePrimaryCtxRelease, call(cu.cuDeviceGet, self.gpu.ordinal))
-            raise
+        if addresses or modules:
+            self.synchronize()  # If this finds a fault, nothing can be freed.
         for address in addresses:
-            call(cu.cuMemFree, address)
+            self._call(cu.cuMemFree, address)
         for module in modules.values():
-            call(cu.cuModuleUnload, module)
+            self._call(cu.cuModuleUnload, module)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any, doing: str = "") -> Any:
+        with self.context:
+            return call(function, *arguments, doing=doing)
 
     def _function(self, module: int, kernel: str) -> _Function:
         if (module, kernel) not in self._functions:
             doing = f"finding kernel '{kernel}'"
-            handle = call(cu.cuModuleGetFunction, self._modules[module], kernel.encode(), doing=doing)
-            self._functions[module, kernel] = _Function(handle, _parameter_sizes(handle))
+            with self.context:
+                handle = call(cu.cuModuleGetFunction, self._modules[module], kernel.encode(), doing=doing)
+                self._functions[module, kernel] = _Function(handle, _parameter_sizes(handle))
         return self._functions[module, kernel]
 
     def _capture(self, work: Callable[[], None]) -> Any:
         """The default stream cannot capture, so one is made for the purpose."""
-        with ExitStack() as cleanup:
+        with self.context.capture_lock, ExitStack() as cleanup:
             if gc.isenabled():
                 gc.disable()  # A collection might free someone's device memory, which would spoil the capture.
                 cleanup.callback(gc.enable)
@@ -211,11 +222,9 @@ class CudaDevice:
             return call(cu.cuStreamEndCapture, stream, doing="recording a CUDA graph")
 
 
-def _free_in(ordinal: int, context: Any, address: int) -> None:
-    if _contexts.get(ordinal) is context:  # Else the memory went when the context was given up.
-        cu.cuCtxPushCurrent(context)
-        cu.cuMemFree(address)  # The garbage collector calls this, so there is nobody to tell of a failure.
-        cu.cuCtxPopCurrent()
+def _free_in(context: Context, address: int) -> None:
+    with suppress(DriverError), context:  # The garbage collector calls this, so there is nobody to tell of a failure.
+        cu.cuMemFree(address)
 
 
 def _parameter_sizes(function: Any) -> list[int]:

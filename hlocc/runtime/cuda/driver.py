@@ -16,6 +16,8 @@ TENSOR_MAP_BYTES = 128
 TENSOR_MAP_ALIGNMENT = 64
 SMALL_TENSOR_BYTES = 128 * 1024
 LAST_FAULTY_ENCODER = 13010  # Drivers up to CUDA 13.1 set a flag that is wrong for small tensors.
+# The statuses after which, says cuda.h, every call fails until the process is started again.
+FATAL_STATUSES = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 
 
 class DriverError(DeviceError):
@@ -28,6 +30,13 @@ class DriverError(DeviceError):
         return f"{self.doing} failed: {meaning.decode() if meaning else 'unknown error'} ({self.status.name})"
 
 
+class GpuFault(DriverError):
+    """A kernel has faulted, now or earlier. No new context cures that."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}; after a kernel's fault the GPU is of no use until the process is restarted"
+
+
 def call(function: Callable[..., Any], *arguments: Any, doing: str = "") -> Any:
     """What the function returns beside its status: nothing, one value or a list of them."""
     try:
@@ -35,7 +44,7 @@ def call(function: Callable[..., Any], *arguments: Any, doing: str = "") -> Any:
     except RuntimeError as error:
         raise DeviceError(f"the NVIDIA driver cannot be used for {function.__name__}: {error}") from None
     if status != cu.CUresult.CUDA_SUCCESS:
-        raise DriverError(status, doing or function.__name__)
+        raise (GpuFault if status in FATAL_STATUSES else DriverError)(status, doing or function.__name__)
     return values[0] if len(values) == 1 else values
 
 
