@@ -202,6 +202,8 @@ class Program:
 
     @contextmanager
     def _opened(self, device: str, sanitize: bool, device_results: bool) -> Iterator[Runner]:
+        turn, is_running = threading.RLock(), False  # The arrays that the device holds serve one run at a time.
+
         @_as_errors
         def run(
             arrays: Sequence[Any] = (),
@@ -222,7 +224,6 @@ class Program:
                     is_running = False
 
         _check_device(device, DEVICE_NAMES)
-        turn, is_running = threading.RLock(), False  # The arrays that the device holds serve one run at a time.
         with ExitStack() as cleanup:
             runner = cleanup.enter_context(self._runner(device, sanitize, device_results))
             try:

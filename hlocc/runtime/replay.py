@@ -12,11 +12,10 @@ from functools import partial
 from hlocc.program import thunks
 from hlocc.program.thunks import Thunk
 from hlocc.runtime.device import Device
-from hlocc.runtime.memory import is_staged
+from hlocc.runtime.memory import MOST_LAYOUTS, is_staged
 from hlocc.support.frozen import frozen
 
 MOST_STEPS = 2048  # In one recording. A longer counted loop replays one recording of many trips again and again.
-MOST_LAYOUTS = 4  # A recording holds addresses. Callers who bring their own memory tend to rotate among a few.
 
 Block = Sequence[Thunk]
 
@@ -46,10 +45,13 @@ class Replayer:
         self._current = _Recordings()
         self._in_stretch = False
 
-    def use(self, layout: Hashable) -> None:
-        self._current = self._layouts[layout] = self._layouts.pop(layout, _Recordings())
+    def use(self, layout: Hashable) -> bool:
+        """Returns whether it is new."""
+        known = self._layouts.pop(layout, None)
+        self._current = self._layouts[layout] = known or _Recordings()
         if len(self._layouts) > MOST_LAYOUTS:
             self._layouts.pop(next(iter(self._layouts))).cleanup.close()
+        return known is None
 
     def close(self) -> None:
         while self._layouts:
@@ -90,6 +92,11 @@ class Replayer:
                     self._step(thunk)
         finally:
             self._in_stretch = outer
+
+
+def never_waits(block: Block) -> bool:
+    """Whether the host can ask for all its work at once."""
+    return all(isinstance(thunk, thunks.Repeat) or _steps(thunk) == 1 for thunk in thunks.walk(block))
 
 
 def _split(block: Block) -> Iterator[_Stretch | Thunk]:

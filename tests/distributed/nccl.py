@@ -15,7 +15,8 @@ from pathlib import Path
 
 from hlocc.ir.dtypes import DTYPES
 from hlocc.runtime.collectives.engine import Call
-from hlocc.runtime.collectives.mpi import run_calls
+from hlocc.runtime.collectives.job import MpiCommunicator
+from hlocc.runtime.collectives.simulated import run_calls
 from tests.cuda.abi import LEGACY_STREAM, Event, Stream
 from tests.cuda.driver import Driver, exported
 from tests.cuda.library import plugged_in
@@ -57,7 +58,8 @@ class DriverWithNccl(Driver):
         if on_default:
             self.awaited = submitted
         while not on_default and self.ended < groups:
-            run_calls(self.simulator, self.job, *self.queued.popleft())
+            group, calls = self.queued.popleft()
+            run_calls(self.simulator, MpiCommunicator(self.job, group), group.rank, calls)
             self.ended += 1
 
     def nccl(self, name, *arguments):
@@ -77,7 +79,7 @@ class DriverWithNccl(Driver):
 
     def CommInitRank(self, out, ranks, address, rank, *_):
         assert self.group is None, "making a communicator cannot be grouped with other calls"
-        assert self.retained, "the GPU must be chosen first"
+        assert self.context, "the GPU must be chosen first"
         identity = ctypes.string_at(address, ID_BYTES)
         assert identity not in self.identities, "an id makes one communicator"
         self.identities.add(identity)

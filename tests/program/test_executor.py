@@ -98,7 +98,7 @@ def test_a_gpu_plans_an_fft_once_and_destroys_the_plan(monkeypatch):
     with Executor(real_transform(), Gpu()) as executor:
         for _ in range(2):
             executor.run([np.ones((2, 3, 10, 15))], Host())
-    plan, forward = call.make_plan_many64(7, 2, [10, 15], 0, 1, 0, 0, 1, 0, 106, 6), call.xt_exec(7, 256, 7680, -1)
+    plan, forward = call.make_plan_many64(7, 2, [10, 15], 0, 1, 0, 0, 1, 0, 106, 6), call.xt_exec(7, 0, 7424, -1)
     assert cufft.mock_calls == [call.create(), plan, *[call.set_stream(7, 5), forward] * 2, call.destroy(7)]
 
 

@@ -1,11 +1,13 @@
-"""What moves bytes between ranks: NCCL on GPUs, MPI in the simulator."""
+"""What moves bytes between ranks: NCCL on GPUs, and the host in the simulator."""
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 from hlocc.ir.dtypes import DType
+from hlocc.runtime.device import Bytes
 from hlocc.support.frozen import frozen
 
+T = TypeVar("T")
 Function = Literal["all_reduce", "reduce_scatter", "all_gather", "broadcast", "send", "recv"]
 
 
@@ -33,8 +35,38 @@ class Call:
     peer: int = 0  # A position in the group: the other end, or the root.
 
 
+class Communicator(Protocol):
+    """Carries host bytes inside a group. Peers are positions in it, and messages between two keep their order."""
+
+    size: int
+
+    def exchange(self, sends: Sequence[tuple[int, Bytes]], receives: Sequence[tuple[int, int]]) -> list[Bytes]:
+        """Each is a peer, with the bytes for it or the number of those from it."""
+
+    def close(self) -> None: ...
+
+
+class Ranks(Protocol):
+    """One rank's view of all: processes under MPI, or threads. Every rank makes the same calls in the same order."""
+
+    rank: int
+    size: int
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+
+    def split(self, clique: Clique) -> Communicator | None:
+        """That of this rank's group, if it is in one."""
+
+    def line_up(self) -> None:
+        """Wait for the ranks that share this process."""
+
+
 class Engine(Protocol):
-    """It is made for a list of cliques, by every rank at once."""
+    ranks: Ranks
+
+    def join(self, cliques: Sequence[Clique]) -> None:
+        """Every rank calls this before a run, once it has its memory. Communicators are kept for later runs."""
 
     def start(self, clique: Clique, calls: Sequence[Call]) -> int:
         """Let the calls progress together, after the device's work so far and after earlier calls. Gives a ticket."""

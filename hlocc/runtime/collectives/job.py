@@ -6,9 +6,13 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from hlocc.diagnostics import DeviceError
+
+if TYPE_CHECKING:
+    from hlocc.runtime.collectives.engine import Clique
+    from hlocc.runtime.device import Bytes
 
 T = TypeVar("T")
 
@@ -41,6 +45,15 @@ class Job:
         self.wait([self.world.Ibarrier()])
         return list(self.world.allgather(value))
 
+    def split(self, clique: "Clique") -> "MpiCommunicator | None":
+        self.gather(None)  # Ranks arrive far apart, and Split spins.
+        group = clique.group_of(self.rank)
+        handle = self.world.Split(*((group[0], group.index(self.rank)) if group else (self.mpi.UNDEFINED, 0)))
+        return MpiCommunicator(self, handle) if group else None
+
+    def line_up(self) -> None:
+        """Each rank has a process of its own."""
+
     def from_first(self, value: T) -> T:
         """The value that rank 0 gives."""
         self.wait([self.world.Ibarrier()])
@@ -58,6 +71,23 @@ class Job:
         sys.stderr.flush()
         self.world.Abort(status)
         os._exit(status)
+
+
+class MpiCommunicator:
+    def __init__(self, job: Job, handle: Any) -> None:
+        self._job, self._handle = job, handle
+        self.size: int = handle.size
+
+    def exchange(self, sends: Sequence[tuple[int, "Bytes"]], receives: Sequence[tuple[int, int]]) -> list["Bytes"]:
+        import numpy as np
+
+        received = [np.empty(size, np.uint8) for _, size in receives]
+        requests = [self._handle.Irecv(data, peer) for data, (peer, _) in zip(received, receives)]
+        self._job.wait(requests + [self._handle.Isend(data, peer) for peer, data in sends])
+        return received
+
+    def close(self) -> None:
+        self._handle.Free()
 
 
 @cache

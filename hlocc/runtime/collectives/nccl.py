@@ -1,14 +1,13 @@
-"""The GPU's engine: NCCL on a stream of its own, tied to the default stream by events. MPI only carries its ids."""
+"""The GPU's engine: NCCL on a stream of its own, tied to the default stream by events. The host only carries ids."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from hlocc.diagnostics import DeviceError
 from hlocc.ir.dtypes import DType
-from hlocc.runtime.collectives.engine import Call, Clique
-from hlocc.runtime.collectives.job import Job
+from hlocc.runtime.collectives.engine import Call, Clique, Ranks
 from hlocc.runtime.cuda.device import DEFAULT_STREAM, CudaDevice
 from hlocc.runtime.cuda.driver import call as driver_call
 from hlocc.runtime.cuda.driver import cu
@@ -25,18 +24,21 @@ INSTALL = "install hlocc's extra 'nccl' (pip install 'hlocc[nccl]')"
 class NcclEngine:
     """One stream serves all communicators, so that no two of them ever run at once."""
 
-    def __init__(self, device: CudaDevice, job: Job, cliques: Sequence[Clique]) -> None:
-        self._nccl, self._context = _bindings(), device.context
+    def __init__(self, device: CudaDevice, ranks: Ranks) -> None:
+        self._nccl, self._context, self.ranks = _bindings(), device.context, ranks
+        self._joined: set[Clique] = set()
         self._communicators: dict[Clique, Any] = {}
         self._ends: deque[Any] = deque()  # An event for each start that has not been waited for.
         self._waited = 0
-        with self._context, ExitStack() as cleanup:
+        with self._context:
             self._stream = driver_call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            cleanup.callback(cu.cuStreamDestroy, self._stream)
-            with _reporting():
-                for clique in cliques:
-                    self._join(job, clique)
-            self._cleanup = cleanup.pop_all()
+
+    def join(self, cliques: Sequence[Clique]) -> None:
+        self.ranks.line_up()  # An allocation may wait for a kernel of NCCL's on another GPU, which waits for this rank.
+        for clique in cliques:
+            if clique not in self._joined:
+                with self._context, _reporting():
+                    self._join(clique)
 
     def start(self, clique: Clique, calls: Sequence[Call]) -> int:
         with self._context:
@@ -53,18 +55,21 @@ class NcclEngine:
             self._waited += 1
 
     def close(self, *, finished: bool) -> None:
-        with self._context, self._cleanup, _reporting():
+        with self._context, _reporting():
             while self._ends:
                 cu.cuEventDestroy(self._ends.pop())
-            for communicator in self._communicators.values():
-                (self._nccl.comm_destroy if finished else self._nccl.comm_abort)(communicator)
+            for clique in list(self._communicators):  # In one order on every rank.
+                (self._nccl.comm_destroy if finished else self._nccl.comm_abort)(self._communicators.pop(clique))
+            cu.cuStreamDestroy(self._stream)
 
-    def _join(self, job: Job, clique: Clique) -> None:
-        group = clique.group_of(job.rank)
-        identities = job.gather(bytes(self._nccl.get_unique_id()) if group[:1] == (job.rank,) else b"")
+    def _join(self, clique: Clique) -> None:
+        rank = self.ranks.rank
+        group = clique.group_of(rank)
+        identities = self.ranks.gather(bytes(self._nccl.get_unique_id()) if group[:1] == (rank,) else b"")
         if group:
             identity = self._nccl.UniqueId.from_buffer(bytearray(identities[group[0]]))
-            self._communicators[clique] = self._nccl.comm_init_rank(len(group), identity, group.index(job.rank))
+            self._communicators[clique] = self._nccl.comm_init_rank(len(group), identity, group.index(rank))
+        self._joined.add(clique)
 
     def _issue_together(self, calls: Sequence[Call], communicator: Any) -> None:
         """A send and a receive that wait for each other must share a group."""

@@ -1,17 +1,15 @@
 """One rank's part in the thunks that involve others, as calls of an engine."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from hlocc.diagnostics import DeviceError, InputError
+from hlocc.diagnostics import InputError
 from hlocc.program.executable import Executable
 from hlocc.program.obstacles import wrong_rank_count
 from hlocc.program.thunks import BufferSlice, Collective, DeviceArray, RankId, Transfer, Wait, walk
-from hlocc.runtime.collectives.engine import Call, Clique, Engine, Function
-from hlocc.runtime.collectives.job import Job, join_job, launched_ranks
+from hlocc.runtime.buffers import Buffer, Pool
+from hlocc.runtime.collectives.engine import Call, Clique, Engine, Function, Ranks
+from hlocc.runtime.collectives.job import launched_ranks
 from hlocc.runtime.device import Device, as_gpu
 
 Piece = tuple[int, int]  # An address and a size.
@@ -36,32 +34,40 @@ def check_rank_count(executable: Executable) -> None:
         raise InputError(problem)
 
 
-class Peers:
-    """All ranks make theirs at once."""
+def make_engine(device: Device, ranks: Ranks) -> Engine:
+    if gpu := as_gpu(device):
+        from hlocc.runtime.collectives.nccl import NcclEngine
 
-    def __init__(self, executable: Executable, device: Device, address: Callable[[BufferSlice], int]) -> None:
-        check_rank_count(executable)
-        job = join_job()
-        self._device, self._rank, self._address = device, job.rank, address
-        self._ids = dict(zip(("replica", "partition"), divmod(job.rank, executable.num_partitions)))
-        self._everyone = (tuple(range(job.size)),)
-        steps = [thunk for thunk in walk(executable.thunks) if isinstance(thunk, Collective | Transfer)]
-        self._engine = _engine(device, job, list(dict.fromkeys(map(self._clique, steps))))
+        return NcclEngine(gpu, ranks)
+    from hlocc.runtime.collectives.simulated import SimulatedEngine
+
+    return SimulatedEngine(device, ranks)
+
+
+def cliques_of(executable: Executable) -> list[Clique]:
+    steps = (thunk for thunk in walk(executable.thunks) if isinstance(thunk, Collective | Transfer))
+    return list(dict.fromkeys(_clique(thunk, executable.replica_count * executable.num_partitions) for thunk in steps))
+
+
+def _clique(thunk: Collective | Transfer, ranks: int) -> Clique:
+    everyone = (tuple(range(ranks)),)
+    if isinstance(thunk, Transfer):
+        return Clique(everyone, thunk.channel)
+    return Clique(everyone if thunk.opcode == "collective-permute" else thunk.groups)
+
+
+class Peers:
+    """It lasts for one run."""
+
+    def __init__(
+        self, executable: Executable, device: Device, pool: Pool, engine: Engine, address: Callable[[BufferSlice], int]
+    ) -> None:
+        self._device, self._pool, self._engine, self._address = device, pool, engine, address
+        self._rank = engine.ranks.rank
+        self._ids = dict(zip(("replica", "partition"), divmod(self._rank, executable.num_partitions)))
         self._tickets: dict[str, int] = {}  # Of the collectives under way, by label.
         self._lead: Counter[tuple[int, int]] = Counter()  # By channel and source: messages received, less those sent.
-        self._inboxes: defaultdict[tuple[int, int], deque[list[Piece]]] = defaultdict(deque)
-        self._finished = True
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        if not self._finished:
-            raise DeviceError("an earlier run failed midway, so the ranks are out of step: open the program again")
-        self._finished = False
-        yield
-        self._finished = True
-
-    def close(self) -> None:
-        self._engine.close(finished=self._finished)
+        self._inboxes: defaultdict[tuple[int, int], deque[list[Buffer]]] = defaultdict(deque)
 
     def run(self, thunk: Collective | Wait | Transfer | RankId) -> None:
         match thunk:
@@ -74,8 +80,8 @@ class Peers:
             case Transfer():
                 self._receive(thunk)
             case RankId():
-                number = np.array([self._ids[thunk.axis]], np.uint32)
-                self._device.upload(self._address(thunk.destination), number.view(np.uint8))
+                for i, byte in enumerate(self._ids[thunk.axis].to_bytes(4, "little")):  # An upload would wait.
+                    self._device.fill(self._address(thunk.destination) + i, byte, 1)
 
     def _start(self, thunk: Collective) -> None:
         operands, results = self._pieces(thunk.operands), self._pieces(thunk.results)
@@ -103,8 +109,9 @@ class Peers:
         if source is not None and self._lead[thunk.channel, source] > 0:
             self._lead[thunk.channel, source] -= 1
         elif source is not None:
-            early = [(self._device.allocate(size), size) for _, size in pieces]
-            self._inboxes[thunk.channel, source].append(early)
+            buffers = [self._pool.take(size, "a message") for _, size in pieces]
+            self._inboxes[thunk.channel, source].append(buffers)
+            early = [(buffer.address, buffer.size) for buffer in buffers]
         self._engine.wait(self._engine.start(self._clique(thunk), _messages(pieces, target, early, source)))
 
     def _receive(self, thunk: Transfer) -> None:
@@ -112,20 +119,14 @@ class Peers:
         if source is None:
             self._zero(pieces)
         elif inbox := self._inboxes[thunk.channel, source]:
-            early = inbox.popleft()
-            for (destination, size), (address, _) in zip(pieces, early):
-                self._device.copy(destination, address, size)
-            self._device.synchronize()
-            for address, _ in early:
-                self._device.free(address)
+            for (destination, size), early in zip(pieces, inbox.popleft()):
+                self._device.copy(destination, early.address, size)
         else:
             self._lead[thunk.channel, source] += 1
             self._engine.wait(self._engine.start(self._clique(thunk), _messages([], None, pieces, source)))
 
     def _clique(self, thunk: Collective | Transfer) -> Clique:
-        if isinstance(thunk, Transfer):
-            return Clique(self._everyone, thunk.channel)
-        return Clique(self._everyone if thunk.opcode == "collective-permute" else thunk.groups)
+        return _clique(thunk, self._engine.ranks.size)
 
     def _ends(self, pairs: Sequence[Sequence[int]]) -> tuple[int | None, int | None]:
         """The rank that sends to this one, and the rank that this one sends to."""
@@ -166,13 +167,3 @@ def _shares(pieces: list[Piece], ranks: int) -> list[Piece]:
         return pieces
     address, size = pieces[0][0], pieces[0][1] // ranks
     return [(address + peer * size, size) for peer in range(ranks)]
-
-
-def _engine(device: Device, job: Job, cliques: list[Clique]) -> Engine:
-    if gpu := as_gpu(device):
-        from hlocc.runtime.collectives.nccl import NcclEngine
-
-        return NcclEngine(gpu, job, cliques)
-    from hlocc.runtime.collectives.mpi import MpiEngine
-
-    return MpiEngine(device, job, cliques)

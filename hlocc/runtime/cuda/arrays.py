@@ -1,6 +1,7 @@
 """Arrays on the GPU, in and out through DLPack. cuda.core, which is slow to import, handles the capsules."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,34 +10,29 @@ from hlocc.diagnostics import InputError
 from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DType
 from hlocc.program.signature import ArraySpec
+from hlocc.runtime.buffers import Buffer
 from hlocc.runtime.cuda.context import primary_context
 from hlocc.runtime.cuda.driver import call, cu
 from hlocc.runtime.device import DLPACK_CUDA, LEAST_ALIGNMENT
-from hlocc.support.frozen import frozen
 
 DEFAULT_STREAM = 1  # As DLPack numbers it.
 DLPACK_BFLOAT = 4
 TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # In what a capsule of that name points at.
 
 
-@frozen(eq=False, slots=False)
-class Block:
-    """GPU memory that stays valid while this object lives."""
+class Borrowed(Buffer):
+    """Another library's memory."""
 
-    address: int
-    size: int
-    writable: bool = True
-    owner: object = None
-
-    def overlaps(self, other: "Block") -> bool:
-        return max(self.address, other.address) < min(self.address + self.size, other.address + other.size)
+    def __init__(self, view: Any, spec: ArraySpec) -> None:
+        super().__init__(spec.bytes, spec, view.ptr)
+        self._view, self.is_writable = view, not view.readonly
 
 
 class GpuArray:
     """A result that stays on the GPU. `from_dlpack` of PyTorch, JAX or CuPy takes it, and `np.asarray` downloads it."""
 
-    def __init__(self, block: Block, spec: ArraySpec, ordinal: int) -> None:
-        self._block, self._spec, self._ordinal = block, spec, ordinal
+    def __init__(self, buffer: Buffer, spec: ArraySpec, ordinal: int, on_export: Callable[[], None]) -> None:
+        self._buffer, self._spec, self._ordinal, self._on_export = buffer, spec, ordinal, on_export
         self.shape, self.dtype = spec.dims, spec.dtype.numpy
 
     def __repr__(self) -> str:
@@ -48,7 +44,7 @@ class GpuArray:
         array = np.empty(self.shape, self.dtype)
         if array.size:
             with primary_context(self._ordinal):
-                call(cu.cuMemcpyDtoH, array.ctypes.data, self._block.address, array.nbytes)
+                call(cu.cuMemcpyDtoH, array.ctypes.data, self._buffer.address, array.nbytes)
         return array
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -56,10 +52,11 @@ class GpuArray:
 
     def __dlpack__(self, *, stream: int | None = None, **request: Any) -> Any:
         """A run ends only when its results are ready, so the consumer's stream has nothing to wait for."""
-        from cuda.core import Buffer
+        from cuda.core import Buffer as Handle
         from cuda.core.utils import StridedMemoryView
 
-        buffer = Buffer.from_handle(self._block.address, self._block.size, owner=self._block)
+        self._on_export()
+        buffer = Handle.from_handle(self._buffer.address, self._buffer.size, owner=self._buffer)
         is_bfloat = self._spec.dtype is DType.BF16  # Before 1.3.1, cuda.core takes that type in but not out.
         dtype = np.dtype(np.uint16) if is_bfloat else _exchanged_type(self._spec)
         capsule = StridedMemoryView.from_buffer(buffer, self.shape, dtype=dtype).__dlpack__(**request)
@@ -68,10 +65,10 @@ class GpuArray:
         return capsule
 
 
-def borrow(array: object, spec: ArraySpec, role: str, ordinal: int) -> Block:
+def borrow(array: object, spec: ArraySpec, role: str, ordinal: int) -> Buffer:
     """The memory of a DLPack producer, which is asked to have it ready for the default stream."""
     if isinstance(array, GpuArray) and (array.shape, array.dtype) == (spec.dims, spec.dtype.numpy):
-        return array._block  # A view of it would keep every earlier step of a loop alive.
+        return array._buffer  # A view of it would keep every earlier step of a loop alive.
     from cuda.core.utils import StridedMemoryView
 
     name = f"{role} ('{spec.name}')"
@@ -88,7 +85,7 @@ def borrow(array: object, spec: ArraySpec, role: str, ordinal: int) -> Block:
         raise InputError(f"{name} has the strides {strides}, and must be contiguous in row-major order: copy it")
     if spec.bytes and view.ptr % LEAST_ALIGNMENT:
         raise InputError(f"{name} is at {view.ptr:#x}, and must be at a multiple of {LEAST_ALIGNMENT} bytes: copy it")
-    return Block(view.ptr, spec.bytes, writable=not view.readonly, owner=view)
+    return Borrowed(view, spec)
 
 
 def _exchanged_type(spec: ArraySpec) -> np.dtype[Any]:
