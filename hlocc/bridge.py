@@ -5,26 +5,17 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from hlocc import api
+from hlocc import api, private_jax
 from hlocc.diagnostics import InputError
-
-
-def import_jax(purpose: str, name: str = "jax") -> Any:
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise InputError(
-            f"{purpose} needs JAX 0.10.2 or later ({error}): pip install --upgrade jax, or install hlocc's extra 'jax'"
-        ) from None
+from hlocc.private_jax import import_jax as import_jax
 
 
 def jit(function: Callable[..., Any], *, device: str = "auto", **options: Any) -> Callable[..., Any]:
-    """Like `jax.jit`: it compiles once for each structure, shapes and types of the arguments.
+    """Like `jax.jit`: it compiles once for each structure, shapes and types of the arguments, and JAX's settings.
 
     The keywords are those of `hlocc.compile`.
     """
@@ -33,7 +24,7 @@ def jit(function: Callable[..., Any], *, device: str = "auto", **options: Any) -
         raise InputError(f"hlocc.jit needs a function, not an object of type {type(function).__name__}")
     jitted = jax.jit(function, keep_unused=True)
     loaded: dict[Hashable, _Loaded] = {}
-    lock = threading.Lock()  # A program's memory serves one run at a time.
+    lock = threading.Lock()
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -41,13 +32,13 @@ def jit(function: Callable[..., Any], *, device: str = "auto", **options: Any) -
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             raise InputError("JAX cannot trace through hlocc.jit; put it outermost: hlocc.jit(jax.grad(f))")
         try:
-            key = structure, tuple(map(jax.typeof, leaves))
+            key = structure, tuple(map(jax.typeof, leaves)), private_jax.trace_context()
         except TypeError as error:
             raise InputError(f"{error}; give what is no array through functools.partial") from None
         with lock:
             if key not in loaded:
                 loaded[key] = _Loaded(jax, _lowered(jitted.trace(*args, **kwargs)), device, options)
-            return loaded[key].run(leaves)
+        return loaded[key].run(leaves)
 
     return call
 
@@ -66,7 +57,7 @@ class _Loaded:
         self._jax = jax
         self._results, self._structure = jax.tree.flatten(lowered.out_info)
         # Newer versions pass the large arrays that a function closes over as its first arguments.
-        self._constants = [self._to_host(constant) for constant in lowered._lowering.const_args]
+        self._constants = [self._to_host(constant) for constant in private_jax.hoisted_constants(lowered)]
         program = api.compile(lowered.as_text(dialect="hlo", debug_info=True), **options)
         cleanup = ExitStack()
         weakref.finalize(self, cleanup.close)
@@ -87,7 +78,8 @@ class _Loaded:
     def _to_jax(self, array: Any, result: Any) -> Any:
         if self._is_key(result.dtype):
             return self._jax.random.wrap_key_data(array, dtype=result.dtype)
-        return self._jax.numpy.asarray(array)
+        array = self._jax.numpy.asarray(array)
+        return private_jax.weakly_typed(array) if result.weak_type else array
 
     def _is_key(self, dtype: Any) -> bool:
         return bool(self._jax.dtypes.issubdtype(dtype, self._jax.dtypes.prng_key))

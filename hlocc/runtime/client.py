@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 
+import numpy as np
+
 from hlocc.diagnostics import DeviceError, Error, InputError
 from hlocc.ir.attrs import Array
 from hlocc.program.executable import Executable
@@ -77,12 +79,13 @@ class Client:
         """The array must be row-major, and stay as it is."""
         return self._filled(spec, device, lambda: array)
 
-    def get(self, buffer: Buffer, spec: ArraySpec, device: int) -> Future[Array]:
+    def read(self, buffer: Buffer, spec: ArraySpec, device: int, into: Array) -> Future[Array]:
         stream = self.streams[device]
 
         def work() -> Array:
             buffer.check_filled()
-            return download(stream.device, buffer.address, spec)
+            into[...] = download(stream.device, buffer.address, spec)
+            return into
 
         return stream.submit(work)
 
@@ -99,8 +102,9 @@ class Client:
     def copy(self, buffer: Buffer, spec: ArraySpec, source: int, destination: int) -> Buffer:
         """Between two devices it goes through the host."""
         if source != destination:
+            staged = np.empty(spec.dims, spec.dtype.numpy)
             with self._spanning_streams():
-                return self._filled(spec, destination, self.get(buffer, spec, source).result)
+                return self._filled(spec, destination, self.read(buffer, spec, source, staged).result)
         stream, copy = self.streams[source], Buffer(buffer.size, spec)
 
         def work() -> None:
