@@ -6,7 +6,7 @@ import struct
 import sys
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +23,7 @@ from hlocc.program.signature import ArraySpec
 from hlocc.runtime.buffers import Buffer, OutOfMemory
 from hlocc.runtime.client import Client
 from hlocc.runtime.device import as_gpu
+from hlocc.runtime.stream import Event
 from hlocc.support.frozen import frozen
 from hlocc.version import VERSION
 
@@ -32,7 +33,7 @@ POLL_SECONDS = 0.05  # How soon a caller who waits for room in a queue sees Ctrl
 TOKEN = ArraySpec("token", DType.PRED, (0,))
 NAMED_VALUE, FLOAT_VALUE, INT_LIST, FLOAT = "NPPNiPN", "NPPNi4xf4xN", 2, 3
 KEPT_INPUTS = "NP2P2NiPN"  # PJRT_ExecuteOptions, as far as the inputs that must not be donated.
-OnReady = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+_on_ready = cache(ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p))  # From its address to the function.
 
 _LAYOUTS: dict[str, tuple[struct.Struct, struct.Struct]] = {}
 
@@ -169,16 +170,16 @@ class Plugin:
         known = (pool.peak_bytes, True, len(sizes), True, max(sizes, default=0), True)
         return (sum(sizes), *known, *unknown * 5, pool.held_bytes, True, *unknown)
 
-    # Events: futures, and buffers
+    # Events. A buffer may stand for one.
 
     @takes("P", gives="?")
     def Event_IsReady(self, event: int) -> tuple[bool]:
         thing = self._objects.get(event)
-        return (isinstance(thing, Future) and thing.done(),)
+        return (isinstance(thing, Event) and thing.is_done,)
 
     @takes("P")
     def Event_Await(self, event: int) -> None:
-        self._future(event).result()
+        self._event(event).check()
 
     @takes("P")
     def Event_Error(self, event: int) -> None:
@@ -186,14 +187,10 @@ class Plugin:
 
     @takes("PPP")
     def Event_OnReady(self, event: int, callback: int, argument: int) -> None:
-        def notify(future: Future[Any]) -> None:
-            error = future.exception()
-            OnReady(callback)(self._error(error) if error else 0, argument)
+        self._event(event).when_done(lambda error: _on_ready(callback)(self._error(error) if error else 0, argument))
 
-        self._future(event).add_done_callback(notify)
-
-    def _future(self, event: int) -> Future[Any]:
-        if isinstance(thing := self._objects.get(event), Future):
+    def _event(self, event: int) -> Event:
+        if isinstance(thing := self._objects.get(event), Event):
             return thing
         return self._client.ready(self._buffer(event), self._kinds[answers_of(event)].device)
 
@@ -210,8 +207,7 @@ class Plugin:
         array = _at(
             data, spec, struct.unpack_from(f"{stride_count}q", MEMORY, strides) if stride_count else None
         ).copy()
-        copied: Future[None] = Future()
-        copied.set_result(None)
+        (copied := Event()).finish()
         return self._native.open(copied), self._native.open(self._client.put(array, spec, kind.device), kind.answers)
 
     @takes("PPPN", gives="P")
@@ -342,15 +338,16 @@ class Plugin:
         ]
 
         runs = self._client.execute(placed, arguments, kept)
-        for rank, ((results, future), result_list) in enumerate(zip(runs, read_words(result_lists, ranks))):
-            native.delete([handles[rank][i] for i in placed.donations.values() if i not in kept])
+        for rank, ((results, event), result_list) in enumerate(zip(runs, read_words(result_lists, ranks))):
+            if placed.donations:
+                native.delete([handles[rank][i] for i in placed.donations.values() if i not in kept])
             if compiled.token_results:
                 results = results.copy()
                 for i in compiled.token_results:
                     results.insert(i, Buffer(0, TOKEN, address=0))
             native.open_all(results, program.result_kinds[rank], result_list)
             if events:
-                WORDS[events // WORD + rank] = native.open(future)
+                WORDS[events // WORD + rank] = native.open(event)
 
 
 def _at(address: int, spec: ArraySpec, strides: tuple[int, ...] | None = None) -> Array:

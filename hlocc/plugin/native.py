@@ -5,7 +5,7 @@ import re
 import struct
 import threading
 from collections.abc import Callable, Collection, Sequence
-from itertools import accumulate
+from itertools import accumulate, repeat
 from pathlib import Path
 from typing import Any
 
@@ -114,9 +114,10 @@ class Native:
 
     def delete(self, handles: Sequence[int]) -> None:
         """JAX may still ask about them."""
+        words, objects, word = WORDS, self.objects, WORD
         for handle in handles:
-            WORDS[handle // WORD + 1] = 1
-            del self.objects[handle]
+            words[handle // word + 1] = 1
+            del objects[handle]
 
     def collect(self) -> None:
         """Let go of what JAX has."""
@@ -124,7 +125,7 @@ class Native:
         while count == COLLECTED_AT_ONCE:
             with self._lock:
                 count = self._collect(address, COLLECTED_AT_ONCE)
-                things = [pop(handle, None) for handle in read_words(address, count)]
+                things = list(map(pop, read_words(address, count), repeat(None)))
             things.clear()  # Outside the lock, since that may run any code.
 
 

@@ -4,9 +4,8 @@ Any thread may call. A failure goes into the buffers that the work was to fill, 
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 
 import numpy as np
@@ -15,7 +14,7 @@ from hlocc.diagnostics import DeviceError, Error, InputError
 from hlocc.ir.attrs import Array
 from hlocc.program.executable import Executable
 from hlocc.program.signature import ArraySpec
-from hlocc.runtime.buffers import Buffer
+from hlocc.runtime.buffers import UNPLACED, Buffer
 from hlocc.runtime.collectives.engine import Engine
 from hlocc.runtime.collectives.peers import make_engine, needs_job
 from hlocc.runtime.collectives.team import Member, Team
@@ -24,7 +23,7 @@ from hlocc.runtime.host import Host
 from hlocc.runtime.loaded import LoadedProgram, check_has_host, download, upload
 from hlocc.runtime.memory import donations
 from hlocc.runtime.replay import never_waits
-from hlocc.runtime.stream import Stream
+from hlocc.runtime.stream import Event, Stream
 
 
 class Placed:
@@ -75,21 +74,29 @@ class Client:
         self._crews: dict[tuple[int, ...], _Crew] = {}
         self._choosing_crew = threading.Lock()
 
-    def put(self, array: Array, spec: ArraySpec, device: int) -> Buffer:
-        """The array must be row-major, and stay as it is."""
-        return self._filled(spec, device, lambda: array)
+    def put(self, array: Array, spec: ArraySpec, device: int, after: Event | None = None) -> Buffer:
+        """The array must be row-major, and stay as it is from the event on."""
+        stream, buffer = self.streams[device], Buffer(spec.bytes, spec)
 
-    def read(self, buffer: Buffer, spec: ArraySpec, device: int, into: Array) -> Future[Array]:
+        def work() -> None:
+            if after:
+                after.check()
+            stream.pool.provide([buffer])
+            upload(stream.device, buffer.address, array)
+
+        stream.submit(work, [buffer])
+        return buffer
+
+    def read(self, buffer: Buffer, spec: ArraySpec, device: int, into: Array) -> Event:
         stream = self.streams[device]
 
-        def work() -> Array:
+        def work() -> None:
             buffer.check_filled()
             into[...] = download(stream.device, buffer.address, spec)
-            return into
 
         return stream.submit(work)
 
-    def ready(self, buffer: Buffer, device: int) -> Future[None]:
+    def ready(self, buffer: Buffer, device: int) -> Event:
         """It also waits for what was asked of the device after that buffer's work."""
         stream = self.streams[device]
 
@@ -104,21 +111,20 @@ class Client:
         if source != destination:
             staged = np.empty(spec.dims, spec.dtype.numpy)
             with self._spanning_streams():
-                return self._filled(spec, destination, self.read(buffer, spec, source, staged).result)
+                return self.put(staged, spec, destination, after=self.read(buffer, spec, source, staged))
         stream, copy = self.streams[source], Buffer(buffer.size, spec)
 
         def work() -> None:
-            with _filling([copy]):
-                buffer.check_filled()
-                stream.pool.provide([copy])
-                stream.device.copy(copy.address, buffer.address, copy.size)
+            buffer.check_filled()
+            stream.pool.provide([copy])
+            stream.device.copy(copy.address, buffer.address, copy.size)
 
-        stream.submit(work, never_waits=True)
+        stream.submit(work, [copy], never_waits=True)
         return copy
 
     def execute(
         self, program: Placed, arguments: Sequence[list[Buffer]], kept: Collection[int] = ()
-    ) -> list[tuple[list[Buffer], Future[None]]]:
+    ) -> list[tuple[list[Buffer], Event]]:
         """For each rank, its results and the end of its work on the host.
 
         A donated argument becomes a result, unless it is among those to be `kept`.
@@ -158,18 +164,6 @@ class Client:
         for stream in self.streams:
             stream.device.close()
 
-    def _filled(self, spec: ArraySpec, device: int, fetch: Callable[[], Array]) -> Buffer:
-        stream, buffer = self.streams[device], Buffer(spec.bytes, spec)
-
-        def work() -> None:
-            with _filling([buffer]):
-                array = fetch()
-                stream.pool.provide([buffer])
-                upload(stream.device, buffer.address, array)
-
-        stream.submit(work)
-        return buffer
-
     def _spanning_streams(self) -> AbstractContextManager[bool]:
         if any(stream.is_current for stream in self.streams):
             raise InputError("a callback cannot start work that involves several devices")
@@ -177,7 +171,7 @@ class Client:
 
     def _submit(
         self, program: Placed, rank: int, parameters: list[Buffer], kept: Collection[int], chosen: list[_Crew] | None
-    ) -> tuple[list[Buffer], Future[None]]:
+    ) -> tuple[list[Buffer], Event]:
         device = program.devices[rank]
         for i in set(program.donations.values()).intersection(kept) if kept else ():
             parameters = parameters.copy()
@@ -185,27 +179,29 @@ class Client:
         results = [Buffer(size, spec) if taken is None else parameters[taken] for taken, size, spec in program.results]
         work = partial(self._run, program, rank, parameters, results, chosen)
         is_quick = program.never_waits and chosen is None and rank in program.loaded
-        return results, self.streams[device].submit(work, never_waits=is_quick)
+        return results, self.streams[device].submit(work, results, never_waits=is_quick)
 
     def _run(
         self, program: Placed, rank: int, parameters: list[Buffer], results: list[Buffer], chosen: list[_Crew] | None
     ) -> None:
         stream = self.streams[program.devices[rank]]
         crew = None if chosen is None else self._crew(program.devices, chosen)
-        with _filling(results):
-            try:
-                stream.check_uninterrupted()
-                for buffer in [buffer for buffer in parameters if buffer.error or buffer.address < 0]:
+        try:
+            stream.check_uninterrupted()
+            for buffer in parameters:
+                if buffer.error or buffer.address == UNPLACED:
                     buffer.check_filled()
-                if rank not in program.loaded:
-                    loaded = LoadedProgram(program.executable, stream.device, stream.pool, stream.check_uninterrupted)
-                    program.loaded[rank] = loaded
-                engine = crew.engine(rank, stream.device) if crew else None
-                program.loaded[rank].enqueue(parameters, results, program.host, engine)
-                if engine:
-                    engine.ranks.line_up()  # So that a failure on any rank is one on all.
-            except BaseException as error:
-                raise crew.team.fail(error) if crew else error  # noqa: B904
+            if rank not in program.loaded:
+                loaded = LoadedProgram(program.executable, stream.device, stream.pool, stream.check_uninterrupted)
+                program.loaded[rank] = loaded
+            engine = crew.engine(rank, stream.device) if crew else None
+            program.loaded[rank].enqueue(parameters, results, program.host, engine)
+            if engine:
+                engine.ranks.line_up()  # So that a failure on any rank is one on all.
+        except BaseException as error:
+            if crew and (first := crew.team.fail(error)) is not error:
+                raise first from None
+            raise
 
     def _crew(self, devices: tuple[int, ...], chosen: list[_Crew]) -> _Crew:
         with self._choosing_crew:
@@ -223,13 +219,3 @@ def _check_arguments(program: Placed, parameters: list[Buffer], kept: Collection
         for i in program.donations.values():
             if i not in kept and parameters.count(parameters[i]) > 1:
                 raise InputError(f"argument {i} is donated, so it is overwritten, but it is another argument too")
-
-
-@contextmanager
-def _filling(buffers: Sequence[Buffer]) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        for buffer in buffers:
-            buffer.error = error
-        raise

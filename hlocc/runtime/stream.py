@@ -2,30 +2,65 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import Any, TypeVar
 
 from hlocc.diagnostics import DeviceError
-from hlocc.runtime.buffers import Pool
+from hlocc.runtime.buffers import Buffer, Pool
 from hlocc.runtime.device import Device, as_gpu
 
-T = TypeVar("T")
-
 MOST_WAITING = 32  # A caller that is this far ahead should wait, since what is queued holds memory.
+
+
+class Event:
+    """The end of a piece of work. A `Future` would add a sixth to the cost of a small call."""
+
+    __slots__ = ("_listeners", "error", "is_done")
+    _lock = threading.Lock()
+
+    def __init__(self) -> None:
+        self._listeners: list[Callable[[BaseException | None], object]] = []
+        self.error: BaseException | None = None
+        self.is_done = False
+
+    def finish(self, error: BaseException | None = None) -> None:
+        with self._lock:
+            self.error, self.is_done = error, True
+        for listener in self._listeners:
+            listener(error)
+
+    def when_done(self, listener: Callable[[BaseException | None], object]) -> None:
+        with self._lock:
+            if not self.is_done:
+                self._listeners.append(listener)
+                return
+        listener(self.error)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Returns whether it is done."""
+        done = threading.Event()
+        self.when_done(lambda _: done.set())
+        return done.wait(seconds)
+
+    def check(self) -> None:
+        """Wait, and raise the work's failure."""
+        self.wait()
+        if self.error:
+            raise self.error
 
 
 class Stream:
     """A thread does the work: it waits where a run needs the host, and it is where the simulator computes.
 
-    A future is done when the device has been asked for that work, and so after any callbacks.
+    An event is done when the device has been asked for that work, and so after any callbacks.
     """
 
     def __init__(self, device: Device) -> None:
         self.device, self.pool = device, Pool(device)
         self._has_own_queue = as_gpu(device) is not None
-        self._waiting: deque[tuple[Callable[[], Any], Future[Any]]] = deque()  # The first may be under way.
+        self._waiting: deque[tuple[Callable[[], None], Sequence[Buffer], Event]] = (
+            deque()
+        )  # The first may be under way.
         self._wakings: SimpleQueue[bool] = SimpleQueue()
         self._turn = threading.RLock()
         self._is_interrupted = self._is_closed = False
@@ -37,27 +72,32 @@ class Stream:
         """Whether the caller is a callback of this stream's."""
         return threading.get_ident() == self._thread.ident
 
-    def submit(self, work: Callable[[], T], *, never_waits: bool = False) -> Future[T]:
-        """What a GPU queues by itself needs no thread. A callback's work cannot wait its turn, nor can that at exit."""
-        future: Future[T] = Future()
+    def submit(self, work: Callable[[], None], fills: Sequence[Buffer] = (), *, never_waits: bool = False) -> Event:
+        """If the work fails, its error goes into the buffers that it `fills`.
+
+        What a GPU queues by itself needs no thread. A callback's work cannot wait its turn, nor can that at exit.
+        """
+        event = Event()
         needs_no_thread = (never_waits and self._has_own_queue and not self._waiting) or self.is_current
         if (needs_no_thread or self._is_closed) and self._turn.acquire(blocking=self._is_closed):
             try:
-                outcome = self._attempt(work)
+                error = _attempt(work, fills)
             finally:
                 self._turn.release()
-            _conclude(future, *outcome)
+            if error and not isinstance(error, Exception):
+                raise error
+            event.finish(error)
         else:
-            self._waiting.append((work, future))
+            self._waiting.append((work, fills, event))
             self._wakings.put(True)
-        return future
+        return event
 
     def make_room(self, seconds: float) -> bool:
         """Wait, at most so long, until the queue is short. Returns whether it is."""
         if len(self._waiting) <= MOST_WAITING or self.is_current:
             return True
-        halfway = [future for _, future in self._waiting.copy()][: MOST_WAITING // 2]
-        return not wait(halfway[-1:], seconds).not_done
+        halfway = [event for _, _, event in self._waiting.copy()][: MOST_WAITING // 2]
+        return not halfway or halfway[-1].wait(seconds)
 
     def check_uninterrupted(self, *progress: int) -> None:
         if self._is_interrupted:
@@ -76,24 +116,17 @@ class Stream:
 
     def _serve(self) -> None:
         while self._wakings.get():
-            self._serve_first()
-
-    def _serve_first(self) -> None:
-        with self._turn:
-            outcome = self._attempt(self._waiting[0][0])
-        _conclude(self._waiting.popleft()[1], *outcome)
-
-    def _attempt(self, work: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-        try:
-            return work(), None
-        except BaseException as error:  # A callback may even exit.
-            if not isinstance(error, Exception) and not self.is_current:
-                raise
-            return None, error
+            with self._turn:
+                error = _attempt(*self._waiting[0][:2])
+            self._waiting.popleft()[2].finish(error)
+            del error  # Its traceback holds buffers.
 
 
-def _conclude(future: Future[Any], result: Any, error: BaseException | None) -> None:
-    if error:
-        future.set_exception(error)
-    else:
-        future.set_result(result)
+def _attempt(work: Callable[[], None], fills: Sequence[Buffer]) -> BaseException | None:
+    try:
+        work()
+    except BaseException as error:  # A callback may even exit.
+        for buffer in fills:
+            buffer.error = error
+        return error
+    return None

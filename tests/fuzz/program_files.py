@@ -78,7 +78,7 @@ def check(text, rng):
         host = Host.of(0, [np.zeros(4, np.float32)] * 9, None, handlers)
         with Executor(executable, Simulator(sanitize=rng.random() < 0.5, cores=1), step_counter()) as executor:
             executor.check_ready(host)
-            executor.memory.provide()
+            executor.pool.take(sum(parameter.spec.bytes for parameter in executable.parameters), "the inputs")
             executor.run(seeded_inputs([parameter.spec for parameter in executable.parameters], 0), host)
 
     try:
