@@ -79,10 +79,15 @@ def stablehlo_of(module: Any) -> str:
     return str(_private("jaxlib._jax", "mlir.xla_computation_to_mlir_module")(computation))
 
 
-def text_of(module: Any, *, with_metadata: bool = True) -> str:
+def text_of(module: Any, *, with_metadata: bool = True, replicas: int = 1, partitions: int = 1) -> str:
+    """XLA keeps the number of devices apart from a module."""
     options = _private("jaxlib._hlo", "HloPrintOptions").short_parsable()
     options.print_metadata, options.print_large_constants = with_metadata, True
-    return str(module.to_string(options)).rstrip() + "\n"
+    header, _, body = module.to_string(options).partition("\n")
+    for key, count in (("replica_count", replicas), ("num_partitions", partitions)):
+        if count > 1 and f" {key}=" not in header:
+            header += f", {key}={count}"
+    return f"{header}\n{body.rstrip()}\n"
 
 
 def stablehlo_version() -> list[int]:

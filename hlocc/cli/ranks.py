@@ -29,6 +29,7 @@ from hlocc.runtime.executor import Executor
 from hlocc.tools.arrays import arrays_written
 from hlocc.tools.files import STANDARD_STREAM, write_text
 from hlocc.tools.launcher import python_on_ranks, run_job
+from hlocc.tools.partitioning import awaits_partitioning, partitioned
 from hlocc.tools.sources import read_module, read_module_or_program
 
 RANKS_SHOWN = 8
@@ -153,7 +154,11 @@ def _check_names(request: Request, count: int) -> None:
 
 def _for_ranks(source: Runnable, count: int) -> Runnable:
     if isinstance(source, Module):
-        source = cast(Runnable, with_rank_counts(source, count))
+        module: Module = source
+        if awaits_partitioning(module):
+            module = partitioned(module, count)
+            report(f"partitioned for {count} devices: each rank takes and gives its own shards")
+        source = cast(Runnable, with_rank_counts(module, count))
     if problem := wrong_rank_count(source.replica_count, source.num_partitions, count):
         raise InputError(problem)
     return source

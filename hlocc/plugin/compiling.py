@@ -94,11 +94,9 @@ class Compiled:
         return Compilation(Source(self._source_name, self._text(with_metadata=True)), self._settings.options)
 
     def _text(self, *, with_metadata: bool) -> str:
-        """XLA keeps the number of devices apart from a module."""
-        header, _, body = private_jax.text_of(self._module, with_metadata=with_metadata).partition("\n")
-        for key, count in zip(("replica_count", "num_partitions"), self._counts):
-            if count > 1 and f" {key}=" not in header:
-                header += f", {key}={count}"
+        replicas, partitions = self._counts
+        text = private_jax.text_of(self._module, with_metadata=with_metadata, replicas=replicas, partitions=partitions)
+        header, _, body = text.partition("\n")
         return f"{self._with_donors_paired(header)}\n{body}"
 
     def _with_donors_paired(self, header: str) -> str:
