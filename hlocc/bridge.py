@@ -37,7 +37,7 @@ def jit(function: Callable[..., Any], *, device: str = "auto", **options: Any) -
             raise InputError(f"{error}; give what is no array through functools.partial") from None
         with lock:
             if key not in loaded:
-                loaded[key] = _Loaded(jax, _lowered(jitted.trace(*args, **kwargs)), device, options)
+                loaded[key] = _Loaded(jax, jitted.trace(*args, **kwargs), device, options)
         return loaded[key].run(leaves)
 
     return call
@@ -53,10 +53,9 @@ def _lowered(traced: Any) -> Any:
 class _Loaded:
     """One compilation, which stays on its device for as long as the function lives."""
 
-    def __init__(self, jax: Any, lowered: Any, device: str, options: dict[str, Any]) -> None:
-        self._jax = jax
-        self._results, self._structure = jax.tree.flatten(lowered.out_info)
-        # Newer versions pass the large arrays that a function closes over as its first arguments.
+    def __init__(self, jax: Any, traced: Any, device: str, options: dict[str, Any]) -> None:
+        self._jax, lowered = jax, _lowered(traced)
+        self._results, self._structure = traced.jaxpr.out_avals, jax.tree.structure(lowered.out_info)
         self._constants = [self._to_host(constant) for constant in private_jax.hoisted_constants(lowered)]
         program = api.compile(lowered.as_text(dialect="hlo", debug_info=True), **options)
         cleanup = ExitStack()

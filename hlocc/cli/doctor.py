@@ -20,7 +20,7 @@ OPTIONAL_PACKAGES = {
     "nvmath-python": "calls cuFFT and cuBLASLt; the extra 'libraries'",
     "mpi4py": "runs several ranks; the extra 'distributed'",
     "nccl4py": "calls NCCL; the extra 'distributed'",
-    "jax": "exports HLO; the extra 'jax'",
+    "jax": "makes hlocc a JAX back end, and reads StableHLO; the extra 'jax'",
 }
 TOOLS = ("ptxas", "nvdisasm")
 

@@ -67,6 +67,22 @@ def test_jit_compiles_once_for_each_signature_and_lets_go(jax, monkeypatch):
     assert len(closes) == 3
 
 
+def test_jit_follows_the_settings_of_jax(jax):
+    square, x = hlocc.jit(lambda x: x @ x), np.eye(64, dtype=np.float32) * (1 + 2**-12)
+    square(x)
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_array_equal(square(x), x @ x)
+    draw, key = hlocc.jit(lambda key: jax.random.bits(key, (4,))), jax.random.key(0)
+    for partitionable in (True, False):
+        with jax.threefry_partitionable(partitionable):
+            np.testing.assert_array_equal(draw(key), jax.random.bits(key, (4,)))
+
+
+def test_jit_keeps_weak_types(jax):
+    weak, strong = hlocc.jit(lambda x, y: (x * 2, y * 2))(1.5, np.float32(1.5))
+    assert (weak, weak.weak_type, strong.weak_type) == (3, True, False)
+
+
 def test_jit_refusals(jax):
     with pytest.raises(hlocc.InputError, match="outermost"):
         jax.grad(hlocc.jit(lambda x: x * x))(1.0)

@@ -48,9 +48,10 @@ def child_environment(folder):
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(SOURCE.parents[2])])}
 
 
-def plug_in_for_good():
+def plug_in_for_good(driver=None):
     _install()
-    _plugged.append(Driver())
+    _plugged.append(driver or Driver())
+    return _plugged[-1]
 
 
 def callback(name, parameter_types, receiver):

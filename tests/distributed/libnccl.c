@@ -36,7 +36,7 @@ int ncclCommInitRank(void **comm, int ranks, Id id, int rank) {
   return PASS(CommInitRank, comm, ranks, &id, rank, 0, 0, 0);
 }
 int ncclCommDestroy(void *comm) { return PASS(CommDestroy, comm, 0, 0, 0, 0, 0, 0); }
-int ncclCommAbort(void *comm) { return PASS(CommDestroy, comm, 0, 0, 0, 0, 0, 0); }
+int ncclCommAbort(void *comm) { return PASS(CommAbort, comm, 0, 0, 0, 0, 0, 0); }
 int ncclGetVersion(int *version) { *version = 22800; return 0; }
 const char *ncclGetErrorString(int status) { return "the stand-in refused a call"; }
 const char *ncclGetLastError(void *comm) { return ""; }

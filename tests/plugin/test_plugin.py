@@ -1,0 +1,179 @@
+"""The JAX back end. JAX chooses its back ends once, so each test starts a process."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from importlib import metadata
+from importlib.util import find_spec
+
+import pytest
+
+from tests.cuda.library import has_real_driver
+from tests.support import ROOT, SHARED, needs_shared
+
+pytestmark = [pytest.mark.skipif(not find_spec("jax"), reason="JAX is absent"), pytest.mark.simulator_only]
+needs_stand_in = pytest.mark.skipif(
+    sys.platform != "linux" or not (find_spec("cuda") and shutil.which("cc")) or has_real_driver(),
+    reason="the stand-in driver needs Linux, cuda-bindings, a C compiler and no real driver",
+)
+
+
+def python(*arguments, status=0, **variables):
+    environment = os.environ | {"JAX_PLATFORMS": "hlocc", "HLOCC_FLAGS": "--device sim"} | variables
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=240)
+    assert done.returncode == status, done.stdout[-6000:] + done.stderr[-3000:]
+    return done
+
+
+def script(text, **keywords):
+    return python("-c", "import sys, jax, jax.numpy as jnp, numpy as np\n" + textwrap.dedent(text), **keywords)
+
+
+def test_ordinary_code_on_four_simulated_devices():
+    done = python("-m", "pytest", "-q", "--tb=short", "tests/plugin/cases.py", HLOCC_SIM_DEVICES="4")
+    assert "skipped" not in done.stdout
+
+
+def test_unasked_it_is_not_even_imported():
+    script("assert jax.default_backend() != 'hlocc' and 'hlocc' not in sys.modules", JAX_PLATFORMS="")
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [({"HLOCC_FLAGS": "--no-tf33"}, "HLOCC_FLAGS: No such option"), ({"HLOCC_SIM_DEVICES": "0"}, "from 1 to")],
+)
+def test_a_wrong_setting_is_named(variables, message):
+    assert message in script("jax.devices()", status=1, **variables).stderr
+
+
+def test_a_jax_that_lacks_something_gets_a_plain_message():
+    done = script("del sys.modules['jax._src.interpreters.mlir']._platforms_with_donation; jax.devices()", status=1)
+    assert "_platforms_with_donation, which JAX" in done.stderr.splitlines()[-1]
+
+
+def test_dumps_serve_the_commands_and_the_cache_survives_an_edit(hlocc, tmp_path):
+    source = tmp_path / "model.py"
+    text = (
+        "import jax, numpy as np\nTABLE = np.arange(3000.0)\nassert jax.jit(lambda x: (x * TABLE).max())(2.0) == 5998\n"
+    )
+    variables = {"HLOCC_FLAGS": f"--device sim --dump '{tmp_path}/a b'", "HLOCC_CACHE_DIR": str(tmp_path / "cache")}
+    source.write_text(text)
+    assert "running on the PTX simulator" in python(source, **variables, PYTHONPATH=str(ROOT)).stderr
+    dump = next((tmp_path / "a b").glob("*lambda*.hlo"))
+    assert "model.py:3" in hlocc("explain", dump).stdout and "{...}" not in dump.read_text()
+    hlocc("check", dump)
+    hlocc("compile", dump, "--emit", "c")
+    source.write_text(f"import sys\n\n{text}assert 'hlocc.syntax.parser' not in sys.modules\n")
+    python(source, **variables, PYTHONPATH=str(ROOT))
+
+
+def test_ctrl_c_is_always_a_keyboard_interrupt():
+    script("""
+        import os, random, signal, threading
+        step, x = jax.jit(lambda x: x + 1), jnp.zeros(3)
+        step(x)
+        delays = random.Random(0)
+        for attempt in range(100):
+            try:
+                threading.Timer(delays.random() / 100, os.kill, (os.getpid(), signal.SIGINT)).start()
+                for size in range(1, 10**6):
+                    y = step(jax.device_put(np.ones(3, np.float32)) if size % 2 else x)
+                    if attempt % 3 == 0:
+                        np.asarray(y)
+                    if attempt % 20 == 1:
+                        jnp.ones((attempt, size))
+                    assert size < 5000, "it was lost"
+            except KeyboardInterrupt:
+                pass
+        assert (np.asarray(step(x)) == 1).all()
+    """)
+
+
+def test_ctrl_c_ends_a_process_whose_program_never_does():
+    done = script(
+        """
+        import os, signal, threading
+        endless = jax.jit(lambda x: jax.lax.while_loop(lambda x: x.sum() > 0, lambda x: x * x, x))
+        result = endless(jnp.ones(4))
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        np.asarray(result)
+        """,
+        status=-2,
+    )
+    assert done.stderr.rstrip().endswith("KeyboardInterrupt")
+
+
+def test_arrays_die_quietly_in_an_exception_and_at_exit():
+    done = script(
+        """
+        kept = jnp.ones(3)
+        jax.jit(lambda x: jax.debug.print("last {}", x.sum()))(kept)
+        [jnp.ones(3) + 1, 1 / 0]
+        """,
+        status=1,
+    )
+    assert done.stdout == "last 3.0\n" and done.stderr.rstrip().endswith("division by zero")
+
+
+@needs_stand_in
+def test_on_a_gpu_a_training_step_is_a_graph_and_neither_waits_nor_moves_an_array():
+    script(
+        """
+        from tests.cuda.driver import Driver
+        from tests.cuda.library import plug_in_for_good
+        driver = plug_in_for_good(Driver())
+
+        def loss_of(weights, x):
+            return jnp.mean((jnp.tanh(x @ weights[0]) @ weights[1] - x) ** 2)
+
+        @jax.jit(donate_argnums=0)
+        def step(weights, x):
+            loss, gradients = jax.value_and_grad(loss_of)(weights, x)
+            return [w - 0.1 * g for w, g in zip(weights, gradients)], loss
+
+        x, *weights = map(jax.device_put, np.random.default_rng(0).normal(size=(3, 8, 8)).astype(np.float32))
+        before = float(step(jax.tree.map(jnp.copy, weights), x)[1]) + 1
+        for i in range(20):
+            if i == 10:
+                driver.calls.clear()
+            weights, loss = step(weights, x)
+        assert driver.calls == ["cuGraphLaunch"] * 10, driver.calls
+
+        losses = []
+        for i in range(30):  # Each loss now has an address of its own.
+            if i == 20:
+                driver.calls.clear()
+            weights, loss = step(weights, x)
+            losses.append(loss)
+        assert set(driver.calls) == {"cuMemGetInfo", "cuMemAlloc", "cuGraphLaunch", "cuMemcpyDtoDAsync"}, driver.calls
+        assert (np.diff([before, *map(float, losses)]) < 0).all() and x.device.device_kind == "Stand-in GPU"
+        """,
+        HLOCC_FLAGS="",
+    )
+
+
+@needs_stand_in
+def test_on_four_gpus_collectives_go_through_nccl():
+    pytest.importorskip("nccl")
+    script(
+        """
+        import pytest
+        from tests.cuda.library import plug_in_for_good
+        from tests.distributed.nccl import ThreadsWithNccl, install
+        driver = plug_in_for_good(install(ThreadsWithNccl(gpus=4)))
+        chosen = "sharded or pmap or devices or donation or callback"
+        assert pytest.main(["-q", "--tb=short", "tests/plugin/cases.py", "-k", chosen]) == 0
+        assert jax.device_count() == 4 and driver.groups_run > 10 and driver.aborted
+        """,
+        HLOCC_FLAGS="",
+    )
+
+
+@needs_shared
+def test_a_sample_of_the_tests_of_jax():
+    if not (find_spec("absl") and find_spec("PIL") and metadata.version("jax") == "0.10.2"):
+        pytest.skip("those tests need JAX 0.10.2, absl-py and pillow")
+    python(SHARED / "jax-tests" / "sample.py", "--count", 40, "--seed", 0, HLOCC_FLAGS="--device sim --no-tf32")
