@@ -53,10 +53,10 @@ def explain(worker: Worker, status: Status) -> Error:
         case Status.BAD_COPY_SIZE:
             return finding(worker, "bad_copy", thread, "gives a source size that is larger than the copy")
         case Status.ACCUMULATOR_IN_FLIGHT:
-            what = "uses a register that a wgmma in flight accumulates into"
+            what = "uses a register that a wgmma in flight accumulates into, or takes A from"
             return finding(worker, "accumulator_in_flight", current_thread(worker), what)
         case Status.NO_WGMMA_FENCE:
-            what = "issues a wgmma with no wgmma.fence since its accumulators were used"
+            what = "issues a wgmma with no wgmma.fence since its registers were used"
             return finding(worker, "missing_wgmma_fence", current_thread(worker), what)
         case _:
             return bad_access(worker, status, thread, address, width, Touch(int(block["fault_touch"])))

@@ -230,7 +230,7 @@ class _Builder:
 
         guard, negation = self._guard(instruction.guard, names)
         is_move = name == "mov" and [shape.kind for shape in shapes] == [Kind.REGISTER] * 2
-        watched = 0 if name in ("bra", "mov", "wgmma.mma_async") else len(leaves)
+        watched = 0 if name in ("bra", "wgmma.mma_async") else len(leaves)
         self.steps.append((code.address, 4 * first_word, guard, negation, len(self.steps), 0, watched, is_move))
         self.offsets.append(instruction.offset)
         self.facts.append(code.facts)

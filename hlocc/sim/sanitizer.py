@@ -235,10 +235,15 @@ def proxy_fence(warp: Warp) -> None:
 
 @routine(Warp, Step)
 def watch_registers(warp: Warp, step: Step) -> None:
-    """Keep instructions off the accumulators of a wgmma in flight. A move only renames, as it does for ptxas."""
+    """Keep instructions off the accumulators and the A fragments of a wgmma in flight.
+
+    A move between registers only renames, as it does for ptxas, but may not replace such a register by another value.
+    """
     slots = Array(U32, step.operands)
     with when(step.is_move != 0):
         destination, source = (warp.register_uses[slots[n] / SLOT_BYTES] for n in range(2))
+        ended = warp.wgmma_groups_ended
+        fault_if((destination.group > ended) & (source.group <= ended), Status.ACCUMULATOR_IN_FLIGHT, warp.block)
         destination.group, destination.fences = source.group, source.fences
         leave(Status.NEXT)
     with counting(step.registers) as n:

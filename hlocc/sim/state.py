@@ -240,7 +240,7 @@ class MatrixRead(Record):
 
 
 class RegisterUse(Record):
-    group = Field(U32)  # The wgmma group that accumulates into it, counting from 1.
+    group = Field(U32)  # The last wgmma group that uses it, counting from 1.
     fences = Field(U32)  # How many wgmma.fence had run when another instruction last used it.
 
 

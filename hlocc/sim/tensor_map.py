@@ -19,6 +19,7 @@ DATA_TYPES: dict[str, np.dtype[Any]] = {
     **{name: np.dtype(name.lower()) for name in ("UINT8", "UINT16", "UINT32", "INT32", "UINT64", "INT64")},
     **{name: np.dtype(name.lower()) for name in ("FLOAT16", "FLOAT32", "FLOAT64")},
     "BFLOAT16": np.dtype(ml_dtypes.bfloat16),
+    "TFLOAT32": np.dtype(np.float32),  # Loads round it.
 }
 SWIZZLE_BYTES = {"NONE": 16, "32B": 32, "64B": 64, "128B": 128}
 L2_PROMOTIONS = ("NONE", "L2_64B", "L2_128B", "L2_256B")

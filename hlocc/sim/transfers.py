@@ -25,6 +25,7 @@ from hlocc.sim.tensor_map import (
     decode_tensor_map,
 )
 from hlocc.sim.worker import Worker
+from hlocc.support.tf32 import rounded_to_tf32
 from hlocc.target import WARP_SIZE
 
 CHUNK_BYTES = 16
@@ -46,7 +47,8 @@ class Box:
         self._require(tensor_map % TENSOR_MAP_ALIGNMENT == 0, "gives a tensor map that is not aligned to 64 bytes")
         if not tensor or len(tensor.dims) != len(corner):
             raise findings.finding(worker, "bad_copy", thread, f"gives no tensor map of rank {len(corner)}")
-        self.dtype = DATA_TYPES[tensor.data_type]
+        self.dtype, self.rounds = DATA_TYPES[tensor.data_type], tensor.data_type == "TFLOAT32"
+        self._require(not (self.rounds and touch.writes), "stores TFLOAT32, which the simulator only loads")
         self.fill = 0 if tensor.oob_fill == "NONE" else np.nan
         self.size = math.prod(map(len, box_steps(tensor))) * self.dtype.itemsize
         self._require(shared % BOX_ALIGNMENT == 0, "gives a shared address that is not aligned to 128 bytes")
@@ -68,7 +70,7 @@ class Box:
         if self.tensor:
             self._show(sanitizer.observe, self.tensor, self.elements, 0, self.dtype.itemsize, self.touch)
             values[self.inside] = _Scattered(self.tensor, self.elements, self.dtype).read()
-        self.values = values.view(f"V{CHUNK_BYTES}")
+        self.values = (rounded_to_tf32(values) if self.rounds else values).view(f"V{CHUNK_BYTES}")
         self._show(sanitizer.observe, self.shared, self.chunks, 0, CHUNK_BYTES, Touch.COPY)
 
     def end_load(self, agent: int) -> None:

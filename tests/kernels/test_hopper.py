@@ -225,6 +225,7 @@ def test_a_program_whose_view_is_unsound_is_refused(change):
 @pytest.mark.parametrize(
     ("engine", "k", "instruction", "replacement"),
     [
+        (Engine.WGMMA, 576, r"fence\.proxy\.async.*", ""),
         (Engine.WGMMA, 63, r"fence\.proxy\.async.*", ""),
         (Engine.WGMMA, 576, r"(wgmma\.wait_group\S*) 1;", r"\1 2;"),
         (Engine.TMA, 576, r"(wgmma\.wait_group\S*) 1;", r"\1 2;"),

@@ -101,6 +101,29 @@ def test_broken_protocol(kind, old, new):
     assert caught.value.kind == kind
 
 
+SET_A = "mov.b32 %r0, 0; mov.b32 %r1, 0; mov.b32 %r2, 0; mov.b32 %r3, 0;"
+FROM_REGISTERS = KERNEL.replace("wgmma.fence", f"{SET_A} wgmma.fence").replace(
+    "%tile, %tile, 0, 1, 1, 0, 0;", "{%r0, %r1, %r2, %r3}, %tile, 0, 1, 1, 0;"
+)
+
+
+@pytest.mark.parametrize(
+    ("kind", "before", "instruction"),
+    [
+        ("accumulator_in_flight", WAIT_FOR_WGMMA, "add.u32 %r3, %t, 1;"),
+        ("accumulator_in_flight", WAIT_FOR_WGMMA, "mov.b32 %r0, %t;"),
+        ("accumulator_in_flight", WAIT_FOR_WGMMA, "mov.b32 %r1, 7;"),
+        ("accumulator_in_flight", WAIT_FOR_WGMMA, "mov.b32 %f1, 0;"),
+        ("missing_wgmma_fence", "wgmma.mma_async", "add.u32 %r2, %t, 1;"),
+    ],
+)
+def test_the_registers_of_a_are_watched_like_the_accumulators(kind, before, instruction):
+    assert not multiply(FROM_REGISTERS).any()
+    with pytest.raises(SanitizerError) as caught:
+        multiply(FROM_REGISTERS.replace(before, f"{instruction} {before}"))
+    assert caught.value.kind == kind
+
+
 def test_what_cp_async_wrote_needs_a_proxy_fence_after_its_wait():
     def with_copy(ending):
         copy = "mov.u64 %map, zeros; @%first cp.async.cg.shared.global [%s+2032], [%map], 16;"

@@ -36,6 +36,7 @@ from hlocc.sim.state import (
 from hlocc.target import WARP_SIZE
 
 WARPS = 4
+A_REGISTERS = 4
 SHAPES = {f"m64n{n}k{k}": (n, k) for n in range(8, 257, 8) for k in (8, 16, 32)}
 
 
@@ -101,11 +102,11 @@ def multiply_accumulate(op: Op) -> None:
     transpose_b = transposable and bool(op[6 if a_in_registers else 7].literal(0, 1))
     keep, b_descriptor = op[3].uniform(BOOL), op[2].uniform(U64)
     if op.options.sanitize:
-        _claim_accumulators(op, columns // 2)
+        _claim_registers(op, columns // 2 + (A_REGISTERS if a_in_registers else 0))
 
     matrix = LANE_IDS / ROWS
     if a_in_registers:
-        a = [part.read(U32) for part in op[1].parts(4)]
+        a = [part.read(U32) for part in op[1].parts(A_REGISTERS)]
     else:
         a = _read_matrices(op, op[1].uniform(U64), op.warp.index % WARPS * 2 + matrix % 2, matrix / 2, transpose_a, 4)
     rows = [[-x if negate else x for x in spread_rows(a_type, a[half::2])] for half in range(2)]
@@ -117,7 +118,8 @@ def multiply_accumulate(op: Op) -> None:
     op.block.tensor_flops += 2 * 16 * columns * depth
 
 
-def _claim_accumulators(op: Op, count: int) -> None:
+def _claim_registers(op: Op, count: int) -> None:
+    """The accumulators and, right after them among the operands, a fragment of A."""
     warp = op.warp
     with counting(count) as n:
         use = warp.register_uses[op.words[n] / SLOT_BYTES]
