@@ -137,12 +137,13 @@ class Compilation:
         return self.schedule.module
 
     def emit(self, kind: str) -> str:
-        """The text of `--emit program`, `hlo`, `llvm`, `thunks`, `buffers` or `stats`."""
+        """The text of `--emit program`, `hlo`, `schedule`, `llvm`, `thunks`, `buffers` or `stats`."""
         from hlocc.program.listing import format_thunks
 
         texts: dict[str, Callable[[], str]] = {
             "program": lambda: self._outcome.text,
             "hlo": lambda: str(self.hlo()),
+            "schedule": lambda: self.kernels.schedules(),
             "llvm": lambda: self.kernels.llvm(),
             "thunks": lambda: format_thunks(self.plan),
             "buffers": lambda: self._buffer_listing(),

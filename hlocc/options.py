@@ -5,6 +5,8 @@ from importlib.util import find_spec
 from hlocc.support.frozen import frozen
 from hlocc.target import DEFAULT_ARCH, TARGETS, Target
 
+TIMED = "timed"  # In `Options.tuned`, it goes with the summary of a product, and not with the key of a fusion.
+
 
 @frozen
 class Options:
@@ -18,7 +20,7 @@ class Options:
     deterministic: bool = False
     cache: bool = True
     tuned: tuple[tuple[str, str], ...] = ()  # Fusions and the choices for them, from a tuning record.
-    tiles: tuple[tuple[str, str], ...] = ()  # Problems and the tilings to give them, as `tiling.tiles` prints both.
+    tiles: tuple[tuple[str, str], ...] = ()  # Problems and the tilings to give them, as `tiling.products` prints both.
 
 
 def has_cufft() -> bool:

@@ -9,7 +9,8 @@ from tests.support import ROOT
 PACKAGE = ROOT / "hlocc"
 LAYERS = [
     *["version", "support", "diagnostics", "target", "options", "private_jax"],
-    *["ir", "syntax", "reference", "index", "tiling", "passes", "program", "codegen", "lowering", "runtime", "sim"],
+    *["ir", "syntax", "reference", "index", "hardware", "kernel", "tiling", "passes", "program"],
+    *["codegen", "lowering", "runtime", "sim"],
     *["devices", "compiler", "api", "bridge", "__init__", "tools", "cli", "plugin", "__main__"],
 ]
 # The simulator is a witness against the compiler, so it sees only PTX text and bytes.

@@ -17,7 +17,7 @@ from hlocc.tools.files import write_text
 if TYPE_CHECKING:
     from hlocc.compiler import Compilation
 
-KINDS = ["program", "hlo", "llvm", "sass", "thunks", "buffers", "stats", "c"]
+KINDS = ["program", "hlo", "schedule", "llvm", "sass", "thunks", "buffers", "stats", "c"]
 
 
 @click.command()
@@ -32,14 +32,15 @@ def compile(file: str, output: str, emit: str, inputs: tuple[str, ...], autotune
 
     \b
     KIND is one of:
-      program  valid PTX that also holds all that `hlocc run` needs (the default)
-      hlo      the optimised and scheduled module; with --passes, the module after just those
-      llvm     the kernels' LLVM IR
-      sass     the kernels' machine code (needs ptxas and nvdisasm)
-      thunks   the launches, copies and loops, in order
-      buffers  where each value lives
-      stats    launches, memory, traffic and flops, as JSON
-      c        one C file that runs the program, and needs only cuda.h and libcuda
+      program   valid PTX that also holds all that `hlocc run` needs (the default)
+      hlo       the optimised and scheduled module; with --passes, the module after just those
+      schedule  each kernel's steps: what it stages, multiplies, reduces and waits for
+      llvm      the kernels' LLVM IR
+      sass      the kernels' machine code (needs ptxas and nvdisasm)
+      thunks    the launches, copies and loops, in order
+      buffers   where each value lives
+      stats     launches, memory, traffic and flops, as JSON
+      c         one C file that runs the program, and needs only cuda.h and libcuda
 
     \b
     Examples:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.indices import Condition, Indices, choose
-from hlocc.codegen.memory import SharedBuffer, barrier, load, shared_pointer, store
+from hlocc.codegen.memory import SharedBuffer, load, store
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.scalar.elementwise import apply, elementwise, multiply_add
 from hlocc.codegen.tile import Point, Tile, each, points, registers
@@ -48,14 +48,14 @@ def shuffle(value: Value, mode: str, lane: Value | int) -> Value:
     return from_words(words, value.dtype, 1)[0]
 
 
-class Accumulator:
-    def __init__(self, builder: Builder, fold: Access, initial: Values, alone: bool) -> None:
+class FoldRegisters:
+    def __init__(self, builder: Builder, fold: Access, initial: Values, starts_at_initial: bool) -> None:
         self.node, self.types = fold.node, accumulator_types(fold.node)
         self._op = Op.ADD if self.node.op.kind is Kind.CONTRACTION else reducer_op(self.node.calls[0])
         start = self._widened(initial)
         # Threads that share a fold start from the identity where we know it, so that the initial value counts once.
         self._owed: Values | None = None
-        if (neutral := identity(self.node)) is not None and not (alone and initial):
+        if (neutral := identity(self.node)) is not None and not (starts_at_initial and initial):
             start, self._owed = (builder.constant(neutral, self.types[0]),), start or None
         self._totals = Tile.of(registers(fold.at), lambda _: [builder.variable(value) for value in start])
 
@@ -95,7 +95,7 @@ class Accumulator:
 
         self.totals = Tile.of(totals.digits, absorbed)
 
-    def shuffle_lanes(self, indices: Indices, digit: Digit) -> None:
+    def reduce_lanes(self, indices: Indices, digit: Digit) -> None:
         """Fold over the bits of a thread digit that lie inside a warp. Every lane gets the same result."""
         totals, bit = self.totals, digit.stride
         while bit < min(digit.stride * digit.size, WARP_SIZE):
@@ -111,7 +111,18 @@ class Accumulator:
         # The reducer may not commute, and both lanes must agree.
         return self._combine(tuple(map(is_upper.select, theirs, mine)), tuple(map(is_upper.select, mine, theirs)))
 
-    def fold_shared(self, partners: Digit, parts: Sequence[Tile[Value]]) -> None:
+    def share(self, indices: Indices, buffers: Sequence[SharedBuffer], threads: int) -> None:
+        totals, (thread,) = self.totals, hardware_digits(Level.THREAD, thread=threads)
+        for i, buffer in enumerate(buffers):
+            store(indices, buffer, number(*totals.digits, thread), each(itemgetter(i), totals))
+
+    def reduce_warps(self, indices: Indices, digit: Digit, buffers: Sequence[SharedBuffer], threads: int) -> None:
+        """Fold what `share` has stored, over the bits of a thread digit that tell warps apart."""
+        stride, (thread,) = max(digit.stride, WARP_SIZE), hardware_digits(Level.THREAD, thread=threads)
+        partners = register_digit("partner", digit.stride * digit.size // stride)
+        partner = thread.expr + (partners.expr - thread.expr // stride % partners.size) * stride
+        parts = [load(indices, buffer, number(*self._totals.digits) * threads + partner) for buffer in buffers]
+
         def folded(point: Point) -> Values:
             places = [{**point, partners: i} for i in range(partners.size)]
             return reduce(self._combine, [tuple(part[place] for part in parts) for place in places])
@@ -125,31 +136,3 @@ class Accumulator:
             return values if self.node.shape.is_tuple else values[0]
 
         return each(finished, self.totals)
-
-
-def fold_threads(
-    indices: Indices, accumulators: Sequence[Accumulator], digit: Digit, threads: int, scratch: int
-) -> None:
-    """Fold over a thread digit. All accumulators share one barrier."""
-    for accumulator in accumulators:
-        accumulator.shuffle_lanes(indices, digit)
-    stride = max(digit.stride, WARP_SIZE)
-    partners = register_digit("partner", digit.stride * digit.size // stride)
-    if partners.size <= 1 or not accumulators:
-        return
-    (thread,) = hardware_digits(Level.THREAD, thread=threads)
-    partner = thread.expr + (partners.expr - thread.expr // stride % partners.size) * stride
-    places = []
-    for accumulator in accumulators:
-        totals = accumulator.totals
-        row, buffers = number(*totals.digits) * threads, []
-        for i, dtype in enumerate(accumulator.types):
-            buffers.append(SharedBuffer(shared_pointer(indices.builder, scratch), dtype))
-            store(indices, buffers[-1], row + thread.expr, each(itemgetter(i), totals))
-            scratch += len(totals.values) * threads * dtype.bytes
-        places.append((row + partner, buffers))
-    barrier(indices.builder)
-    for accumulator, (slot, buffers) in zip(accumulators, places):
-        accumulator.fold_shared(partners, [load(indices, buffer, slot) for buffer in buffers])
-    if indices.loop_depth:
-        barrier(indices.builder)  # The next iteration writes the same slots.

@@ -1,7 +1,7 @@
 """Symbolic indices become instructions here, as late as possible: 32 bits wide wherever their bounds allow."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import repeat
 from typing import TypeVar, cast
@@ -10,6 +10,7 @@ from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.tile import Point, Tile, registers
 from hlocc.index.expr import (
+    ZERO,
     Atom,
     Digit,
     Expr,
@@ -20,6 +21,7 @@ from hlocc.index.expr import (
     Remainder,
     Term,
     Within,
+    evaluate,
     unguarded,
 )
 from hlocc.ir.dtypes import DType
@@ -41,13 +43,23 @@ def index_type(lo: int, hi: int) -> DType:
 
 
 @memo
-def _separate(value: Expr) -> tuple[Expr, tuple[tuple[Digit, int], ...], int]:
-    """The part that needs instructions, and the register digits and the constant, which need none."""
+def _separate(value: Expr) -> tuple[Expr, tuple[tuple[Atom, int], ...], int]:
+    """The part that needs instructions, and the terms in register digits and the constant, which need none."""
     value = unguarded(value)
-    unrolled = tuple((a, scale) for a, scale in value.terms if isinstance(a, Digit) and a.level is Level.REGISTER)
+    unrolled = tuple((a, scale) for a, scale in value.terms if _is_unrolled(a))
     # What changes least comes first, so that its partial sums are shared and stay out of loops.
     computed = sorted((term for term in value.terms if term not in unrolled), key=lambda term: _volatility(term[0]))
     return Expr.of(tuple(computed), 0), unrolled, value.constant
+
+
+def _is_unrolled(atom: Atom) -> bool:
+    return not atom.lookups and all(digit.level is Level.REGISTER for digit in atom.digits)
+
+
+def _value_at(atom: Atom, point: Point) -> int:
+    if isinstance(atom, Digit):
+        return point.get(atom, 0)
+    return evaluate(atom, tuple((digit, point.get(digit, 0)) for digit in registers([atom])))
 
 
 def _volatility(atom: Atom) -> tuple[bool, bool]:
@@ -67,7 +79,7 @@ class Indices:
         self.builder, self._read = builder, read
         thread = builder.call("llvm.nvvm.read.ptx.sreg.tid.x", DType.S32)
         self._ids = {Level.BLOCK: (block, blocks), Level.THREAD: (thread, threads)}
-        self.loop_depth = 0
+        self.assumed: frozenset[Within] = frozenset()  # Guards that are known to hold.
 
     def shared_by(self, name: Hashable, term: Term, point: Point, emit: Callable[[], T]) -> T:
         """Emit something once for all the points at which the term has one value."""
@@ -75,6 +87,7 @@ class Indices:
 
     def bind(self, digit: Digit, value: Value) -> None:
         """Give a loop digit its value until the innermost open scope closes."""
+        assert not any(digit in scope for scope in self.builder.scopes), "what is known of it would be stale"
         self.builder.scopes[-1][digit] = value
 
     @contextmanager
@@ -88,21 +101,23 @@ class Indices:
         self._ids[Level.BLOCK] = first, count
 
     @contextmanager
-    def loop(self, digits: Iterable[Digit]) -> Iterator[None]:
-        """Run through the values of a loop digit, if there is one."""
-        for digit in digits:
-            with self.builder.loop(digit.size) as step:
-                self.bind(digit, step)
-                self.loop_depth += 1
-                yield
-                self.loop_depth -= 1
-            return
-        yield
+    def each(self, digit: Digit) -> Iterator[None]:
+        """As `loop`, but what a single trip computes stays known."""
+        with self.loop(digit) if digit.size > 1 else nullcontext():
+            yield
+
+    @contextmanager
+    def loop(self, digit: Digit, first: Expr = ZERO, end: Expr | None = None) -> Iterator[None]:
+        """Run through the values of a loop digit."""
+        count = (ZERO + digit.size if end is None else end) - first
+        with self.builder.loop(self.value(count, {}) if count.terms else count.constant) as trip:
+            self.bind(digit, trip if first is ZERO else trip + self.value(first, {}, trip.dtype))
+            yield
 
     def split(self, value: Expr, point: Point) -> tuple[Expr, int]:
         """The value at a point, as a part to compute and a constant."""
         computed, unrolled, constant = _separate(value)
-        return computed, constant + sum([scale * point.get(digit, 0) for digit, scale in unrolled])
+        return computed, constant + sum([scale * _value_at(atom, point) for atom, scale in unrolled])
 
     def value(self, value: Expr, point: Point, dtype: DType | None = None) -> Value:
         computed, constant = self.split(value, point)
@@ -114,6 +129,8 @@ class Indices:
         """Whether all the guards hold."""
         result: Condition = True
         for guard in guards:
+            if guard in self.assumed:
+                continue
             holds = self.shared_by("holds", guard, point, partial(self._holds, guard, point))
             if holds is False:
                 return False

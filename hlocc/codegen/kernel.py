@@ -6,23 +6,29 @@ from operator import itemgetter
 from typing import Any
 
 from hlocc.codegen.builder import Builder, Value
-from hlocc.codegen.folds import Accumulator, Values
+from hlocc.codegen.folds import FoldRegisters
 from hlocc.codegen.indices import Condition, Indices, choose
 from hlocc.codegen.memory import GlobalBuffer, load
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.scalar.elementwise import elementwise
+from hlocc.codegen.scalar.exponential import quick_exp
+from hlocc.codegen.shared import SharedAddresses
 from hlocc.codegen.tile import Tile, each, registers
 from hlocc.index.expr import Index, Level, Within, guards_of
 from hlocc.index.folds import FOLDS, Axis, fold_accesses, initial_values
 from hlocc.index.moves import Access, alternatives
 from hlocc.ir.attrs import Iota, TupleIndex
+from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
-from hlocc.ir.queries import scalar_constant
-from hlocc.tiling.boxes import View
+from hlocc.ir.queries import SOFTMAX, is_marked, scalar_constant
+from hlocc.kernel.steps import View
+from hlocc.kernel.storage import Total
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Part
 from hlocc.tiling.trace import own_axis
+
+TensorMaps = dict[tuple[View, bool], int]  # The number of each that a kernel has asked for, and whether it rounds.
 
 
 class Kernel:
@@ -36,12 +42,12 @@ class Kernel:
         block: Value,
         inputs: Mapping[Instruction, GlobalBuffer],
         outputs: Sequence[GlobalBuffer],
-        views: dict[View, int],
+        tensor_maps: TensorMaps,
     ) -> None:
-        self.builder, self.region, self.threads = builder, region, part.threads
+        self.builder, self.region, self.threads = builder, region, part.block_threads
         self.inputs, self.outputs = inputs, outputs
-        self.views = views  # The numbers of the tensor maps that the parts have asked for.
-        self.indices = Indices(builder, block, part.blocks, part.threads, self.read)
+        self.shared, self.tensor_maps = SharedAddresses(builder, part.memory), tensor_maps
+        self.indices = Indices(builder, block, part.blocks, self.threads, self.read)
         self.residents: dict[Instruction, Callable[[Index], Tile[Any]]] = {}  # What the block holds in shared memory.
 
     def read(self, node: Instruction, at: Index) -> Tile[Any]:
@@ -70,31 +76,31 @@ class Kernel:
                 return Tile.of(registers([i]), lambda point: convert(self.indices.value(i, point), node.shape.dtype))
             case Op.GET_TUPLE_ELEMENT, TupleIndex(index):
                 return each(itemgetter(index), self.read(node.operands[0], at))
+            case Op.EXP, _ if node.shape.dtype is DType.F32 and is_marked(node, SOFTMAX):
+                return each(quick_exp, self.read(node.operands[0], at))
             case op, _ if op.kind is Kind.ELEMENTWISE:
                 return each(lambda *values: elementwise(node, values), *[self.read(x, at) for x in node.operands])
             case op, _ if op.kind in FOLDS:
-                fold = Access(node, at)
-                (total,) = self.sweep(own_axis(self.region, fold), [fold], alone=True)
-                return total.result()
+                return self._fold_alone(Access(node, at))
         *guarded, last = alternatives(node, at)
         result = self.read(last.node, last.at)
         for choice in reversed(guarded):
             result = each(choose, self.holds(choice.guards), self.read(choice.node, choice.at), result)
         return result
 
-    def sweep(
-        self, axis: Axis, folds: Sequence[Access], first: Callable[[], None] = lambda: None, *, alone: bool
-    ) -> list[Accumulator]:
-        """Fold this thread's share of an axis. Each step of the loop does something else first."""
-        totals = [Accumulator(self.builder, fold, self._initial(fold.node), alone) for fold in folds]
-        with self.indices.loop(axis.at_level(Level.LOOP)):
-            first()
-            for fold, total in zip(folds, totals):
-                accesses = fold_accesses(fold.node, fold.at, axis.position)
-                elements = [self.read(access.node, access.at) for access in accesses]
-                guards = tuple(dict.fromkeys(guard for access in accesses for guard in access.guards))
-                total.absorb(axis.at_level(Level.REGISTER), elements, self.holds(guards))
-        return totals
+    def _fold_alone(self, fold: Access) -> Tile[Any]:
+        axis, total = own_axis(self.region, fold), self.start_fold(Total(fold, starts_at_initial=True))
+        with self.indices.each(axis.digits[0]):
+            self.accumulate(total, fold, axis)
+        return total.result()
 
-    def _initial(self, fold: Instruction) -> Values:
-        return tuple(self.read(initial, ()).values[0] for initial in initial_values(fold))
+    def start_fold(self, total: Total) -> FoldRegisters:
+        initial = tuple(self.read(x, ()).values[0] for x in initial_values(total.fold.node))
+        return FoldRegisters(self.builder, total.fold, initial, total.starts_at_initial)
+
+    def accumulate(self, total: FoldRegisters, fold: Access, axis: Axis) -> None:
+        """Fold in the positions that the thread holds."""
+        accesses = fold_accesses(fold.node, fold.at, axis.position)
+        elements = [self.read(access.node, access.at) for access in accesses]
+        guards = tuple(dict.fromkeys(guard for access in accesses for guard in access.guards))
+        total.absorb(axis.at_level(Level.REGISTER), elements, self.holds(guards))

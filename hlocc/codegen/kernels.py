@@ -12,14 +12,14 @@ from hlocc.codegen.parts import emit_parts
 from hlocc.diagnostics import CompileError
 from hlocc.index.digits import ceil_div
 from hlocc.ir.graph import Instruction
+from hlocc.kernel.steps import View
 from hlocc.options import Options
 from hlocc.program.thunks import TensorView
 from hlocc.support.frozen import frozen
 from hlocc.target import MAX_THREAD_REGISTERS, REGISTERS, Dim3, Target
-from hlocc.tiling.boxes import View
 from hlocc.tiling.plan import Plan, plan_alike
 from hlocc.tiling.region import Region
-from hlocc.tiling.schedule import Refusal, Schedule
+from hlocc.tiling.schedule import Refusal, Schedule, format_schedule
 
 FRAMES_PER_NODE = 200  # `Kernel.read` recurses, as deep as a fusion is long. The fusion pass bounds that.
 
@@ -38,10 +38,14 @@ class Kernels:
     sources: tuple[KernelSource, ...]
     launches: dict[Instruction, KernelLaunch]
     options: Options
+    plans: dict[str, Plan]  # By the kernel's name.
 
     @property
     def distinct(self) -> int:
         return len(self.sources)
+
+    def schedules(self) -> str:
+        return "\n".join(format_schedule(name, plan.schedule) for name, plan in self.plans.items())
 
     def llvm(self) -> str:
         return llvm_text(self.sources)
@@ -54,6 +58,7 @@ def generate(fusions: Sequence[Instruction], options: Options) -> Kernels:
     names: dict[KernelSource, str] = {}  # Different fusions may come to the same code.
     known: dict[Plan, KernelLaunch] = {}
     launches: dict[Instruction, KernelLaunch] = {}
+    plans: dict[str, Plan] = {}
     for fusion in fusions:
         try:
             plan = plan_alike(fusion, options)
@@ -64,16 +69,18 @@ def generate(fusions: Sequence[Instruction], options: Options) -> Kernels:
             parameters = len(region.inputs) + len(region.outputs)
             builder = Builder(options)
             with _more_frames(FRAMES_PER_NODE * len(region.nodes)):
-                views = tuple(_tensor_view(region, view) for view in emit_parts(builder, region, schedule))
+                views = tuple(_tensor_view(region, *entry) for entry in emit_parts(builder, region, schedule))
             body = builder.body()
             # Warps can trade registers only if ptxas gives them all.
             greedy = "setmaxnreg" in body or _has_registers_to_spare(schedule, options.target)
             source = KernelSource("", parameters, schedule.threads, body, 1 if greedy else None, len(views))
             name = names.setdefault(source, f"k{len(names)}_{re.sub('[^A-Za-z0-9]+', '_', fusion.name)[:48]}")
             grid, block = (schedule.blocks, 1, 1), (schedule.threads, 1, 1)
+            plans.setdefault(name, plan)
             known[plan] = KernelLaunch(name, grid, block, schedule.shared_bytes, views)
         launches[fusion] = known[plan]
-    return Kernels(tuple(replace(source, name=name) for source, name in names.items()), launches, options)
+    sources = tuple(replace(source, name=name) for source, name in names.items())
+    return Kernels(sources, launches, options, plans)
 
 
 def _has_registers_to_spare(schedule: Schedule, target: Target) -> bool:
@@ -94,6 +101,6 @@ def _more_frames(count: int) -> Iterator[None]:
         sys.setrecursionlimit(limit)
 
 
-def _tensor_view(region: Region, view: View) -> TensorView:
+def _tensor_view(region: Region, view: View, rounds: bool) -> TensorView:
     read, width = region.inputs.index(view.node), view.node.shape.dtype.bytes
-    return TensorView(read, width, view.start, view.dims, view.strides, view.box)
+    return TensorView(read, width, view.start, view.dims, view.strides, view.box, rounds)

@@ -10,9 +10,9 @@ from hlocc.codegen.words import from_words, operand_list, to_words, word_layout
 from hlocc.index.digits import vector_run
 from hlocc.index.expr import Digit, Expr, Within
 from hlocc.ir.dtypes import DType
+from hlocc.kernel.layouts import SWIZZLE_PERIOD
+from hlocc.kernel.storage import VECTOR_BYTES
 from hlocc.support.frozen import frozen
-from hlocc.tiling.loops import VECTOR_BYTES
-from hlocc.tiling.operands import SWIZZLE_PERIOD
 
 LARGEST_IMMEDIATE = 2**31 - 1
 
@@ -25,7 +25,7 @@ class Address(NamedTuple):
         return f"[${operand}+{self.immediate}]" if self.immediate else f"[${operand}]"
 
 
-class Buffer(Protocol):
+class Addressable(Protocol):
     @property
     def dtype(self) -> DType: ...
 
@@ -76,10 +76,6 @@ class SharedBuffer:
         return Address(indices.shared_by(key, computed, point, emit), constant - swizzled)
 
 
-def shared_pointer(builder: Builder, offset: int = 0) -> Value:
-    return builder.emit("ptrtoint ptr addrspace(3) @shared to i32", DType.S32) + offset
-
-
 def barrier(builder: Builder) -> None:
     builder.asm("bar.sync 0;", [], ordered=True)
 
@@ -125,7 +121,7 @@ def store_vector(condition: Condition, space: str, address: Address, values: Seq
         predicated(condition, f"{text}{operand_list(1, len(words))};", [], address.register, *words)
 
 
-def load(indices: Indices, buffer: Buffer, offset: Expr, guards: Sequence[Within] = ()) -> Tile[Value]:
+def load(indices: Indices, buffer: Addressable, offset: Expr, guards: Sequence[Within] = ()) -> Tile[Value]:
     """Zero where a guard fails."""
     dtype, digits = buffer.dtype, registers([offset, *guards])
     along, width = vector_run(offset, guards, VECTOR_BYTES // dtype.bytes)
@@ -137,7 +133,9 @@ def load(indices: Indices, buffer: Buffer, offset: Expr, guards: Sequence[Within
     return Tile.of(digits, lambda point: loaded[tuple(point.values())])
 
 
-def store(indices: Indices, buffer: Buffer, offset: Expr, tile: Tile[Value], guards: Sequence[Within] = ()) -> None:
+def store(
+    indices: Indices, buffer: Addressable, offset: Expr, tile: Tile[Value], guards: Sequence[Within] = ()
+) -> None:
     along, width = vector_run(offset, guards, VECTOR_BYTES // buffer.dtype.bytes)
     for group in vectors(registers([offset, *guards]), along, width):
         condition, address = indices.holds(guards, group[0]), buffer.address(indices, offset, group[0])

@@ -4,21 +4,21 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from hlocc.codegen.builder import Builder, Value
-from hlocc.codegen.kernel import Kernel
+from hlocc.codegen.kernel import Kernel, TensorMaps
 from hlocc.codegen.memory import GlobalBuffer
-from hlocc.codegen.steps import emit_steps
+from hlocc.codegen.steps import StepEmitter
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
+from hlocc.kernel.steps import Accumulate, Custom, Fetch, steps_of
+from hlocc.kernel.verifier import verify
 from hlocc.support.frozen import frozen
-from hlocc.tiling.boxes import View
 from hlocc.tiling.overwrite import can_share_buffer
 from hlocc.tiling.region import Region
-from hlocc.tiling.schedule import Barrier, Fetch, Part, Schedule, Stash, Sweep, Write, flattened, writes_of
+from hlocc.tiling.schedule import Part, Schedule
 from hlocc.tiling.trace import written
 
 Port = Instruction | int  # An input, or the number of an output.
 
-PLAIN_STEPS = (Write, Sweep, Stash, Fetch, Barrier)
 MOST_SHARED_PORTS = 16  # Shared code holds its pointers in registers.
 
 
@@ -28,28 +28,27 @@ class _Placed:
     ports: tuple[Port, ...] = ()  # In the order in which its code meets them.
 
 
-def emit_parts(builder: Builder, region: Region, schedule: Schedule) -> list[View]:
+def emit_parts(builder: Builder, region: Region, schedule: Schedule) -> TensorMaps:
     """Returns what the kernel's tensor maps must describe."""
     buffers = _buffers(builder, region, schedule)
     block, first = builder.call("llvm.nvvm.read.ptx.sreg.ctaid.x", DType.S32), 0
-    views: dict[View, int] = {}
+    tensor_maps: TensorMaps = {}
     for twins in _twins(region, schedule.parts):
         part, own = twins[0].part, block - first
         is_ours = builder.constant(True, DType.PRED)
         if len(twins) < len(schedule.parts):
             is_ours = own.bitcast(DType.U32) < len(twins) * part.grid
-        if part.kind == "loop" and all(write.value.node.shape.size == 1 for write in writes_of(part)):
-            # A load of a lone element has no index to guard it, and would race with the store that updates it.
-            is_ours &= builder.call("llvm.nvvm.read.ptx.sreg.tid.x", DType.S32) < 1
+        verify(part.lowered, part.block_threads, part.memory, builder.options.target)
         with builder.when(is_ours):
             chosen = buffers
             if len(twins) > 1:
                 chosen, own = buffers | _choose_buffers(own, twins, buffers), own.in_ring(part.grid)
             inputs = {node: chosen[node] for node in region.inputs}
             outputs = [chosen[output] for output in range(len(region.outputs))]
-            emit_steps(Kernel(builder, region, part, own, inputs, outputs, views), part.steps)
+            kernel = Kernel(builder, region, part, own, inputs, outputs, tensor_maps)
+            StepEmitter(kernel, part.lowered).emit(part.lowered)
         first += len(twins) * part.grid
-    return list(views)
+    return tensor_maps
 
 
 def _buffers(builder: Builder, region: Region, schedule: Schedule) -> dict[Port, GlobalBuffer]:
@@ -65,17 +64,18 @@ def _twins(region: Region, parts: Sequence[Part]) -> list[list[_Placed]]:
     """The parts in groups that compute the same from their ports, at the same indices."""
     twins: dict[Hashable, list[_Placed]] = defaultdict(list)
     for number, part in enumerate(parts):
-        steps, writes = list(flattened(part.steps)), writes_of(part)
+        writes = part.writes
         own = region.cone(tuple(access.node for access in written(writes)))
         ports: tuple[Port, ...] = (*own.inputs, *dict.fromkeys(write.output for write in writes))
-        if len(ports) > MOST_SHARED_PORTS or not all(isinstance(step, PLAIN_STEPS) for step in steps):
+        if len(ports) > MOST_SHARED_PORTS or part.tiling or steps_of(Custom, part.steps):
             twins[number].append(_Placed(part))
             continue
         places = tuple(
             (ports.index(write.output), write.offset, write.value.at, write.value.guards) for write in writes
         )
-        axes = tuple(step.axis for step in steps if isinstance(step, Sweep))
-        twins[part.kind, part.blocks, own.key, places, axes].append(_Placed(part, ports))
+        axes = tuple(step.axis for step in steps_of(Accumulate, part.steps))
+        slots = tuple(step.slot for step in steps_of(Fetch, part.steps))
+        twins[part.blocks, own.key, places, axes, slots].append(_Placed(part, ports))
     return list(twins.values())
 
 

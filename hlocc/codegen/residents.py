@@ -1,14 +1,13 @@
 """A team's line of an operation in shared memory, at positions that may be computed at run time."""
 
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from hlocc.codegen.builder import Value
 from hlocc.codegen.folds import Values
 from hlocc.codegen.indices import Condition
 from hlocc.codegen.kernel import Kernel
-from hlocc.codegen.memory import Address, load_vector, shared_pointer, store_vector
+from hlocc.codegen.memory import Address, load_vector, store_vector
 from hlocc.codegen.tile import Point, Tile, registers
 from hlocc.index.expr import Expr, Index
 from hlocc.ir.dtypes import DType
@@ -28,9 +27,9 @@ class SharedLine:
 
     def __init__(self, k: Kernel, step: Resident) -> None:
         self._k, self._step = k, step
-        self._pointer, self._origin = shared_pointer(k.builder), k.indices.value(step.origin, {})
+        self._origin = k.indices.value(step.origin, {})
         self._types = [operand.shape.dtype for operand in step.node.operands]
-        self._bases = list(accumulate((step.slots * dtype.bytes for dtype in self._types), initial=step.base))
+        self._pointers = [k.shared.buffer(buffer).pointer for buffer in step.buffers]
         self._across_banks = min(BANKS_BYTES // min(dtype.bytes for dtype in self._types), WARP_SIZE)
         k.residents[step.node] = self.read
 
@@ -44,8 +43,8 @@ class SharedLine:
         stride = self._step.team.column.size
         slot = self._origin + place.position * stride
         slot ^= slot >> self._step.swizzle & self._across_banks - 1
-        for base, dtype in zip(self._bases, self._types):
-            yield Address(self._pointer + slot * dtype.bytes, base + place.ahead * stride * dtype.bytes)
+        for pointer, dtype in zip(self._pointers, self._types):
+            yield Address(pointer + slot * dtype.bytes, place.ahead * stride * dtype.bytes)
 
     def load(self, place: Place, condition: Condition) -> Values:
         arrays = zip(self._addresses(place), self._types)

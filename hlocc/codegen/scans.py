@@ -7,7 +7,7 @@ from operator import itemgetter
 from hlocc.codegen.builder import Value
 from hlocc.codegen.folds import Values, call, shuffle
 from hlocc.codegen.kernel import Kernel
-from hlocc.codegen.memory import SharedBuffer, barrier, load, shared_pointer, store
+from hlocc.codegen.memory import barrier, load, store
 from hlocc.codegen.tile import Tile, each
 from hlocc.index.digits import register_digit
 from hlocc.index.expr import Expr, linearize
@@ -21,7 +21,7 @@ def emit_prefixes(k: Kernel, step: Prefixes, write: Callable[[], None]) -> None:
     inputs, initial = sources(step.node, step.at)
     order = range(element.size)[:: -1 if step.node.attrs_as(Scan).is_reverse else 1]
     carry = [k.builder.variable(k.read(x.node, x.at).values[0]) for x in initial]
-    with k.indices.loop([stretch] if stretch.size > 1 else []):
+    with k.indices.each(stretch):
         values = each(lambda *parts: parts, *(k.read(x.node, x.at) for x in inputs))
         runs = [list(accumulate((values[{run: r, element: e}] for e in order), scanner.join)) for r in range(run.size)]
         starts, total = scanner.starts(tuple(part.value for part in carry), [prefixes[-1] for prefixes in runs])
@@ -44,6 +44,7 @@ def _select(condition: Value, chosen: Values, otherwise: Values) -> Values:
 class _Scanner:
     def __init__(self, k: Kernel, step: Prefixes) -> None:
         self.k, self.body, self.stretches = k, step.node.calls[0], step.stretches
+        self.buffers = [k.shared.buffer(buffer) for buffer in step.buffers]
         lane = self.stretches.team.lane.expr
         self.warp, self.lane = lane // self.stretches.lanes_in_warp, lane % self.stretches.lanes_in_warp
 
@@ -87,13 +88,10 @@ class _Scanner:
             return linearize((team.row.expr, run.expr, warp, team.column.expr), dims)
 
         is_last = (self.lane - (stretches.lanes_in_warp - 1)).within(1).guards
-        buffers, base = [], 0
-        for i, part in enumerate(up_to_lane[0]):
-            buffers.append(SharedBuffer(shared_pointer(k.builder, base), part.dtype))
-            store(k.indices, buffers[-1], slot(self.warp), Tile((run,), list(map(itemgetter(i), up_to_lane))), is_last)
-            base += stretches.slots * part.dtype.bytes
+        for i, buffer in enumerate(self.buffers):
+            store(k.indices, buffer, slot(self.warp), Tile((run,), list(map(itemgetter(i), up_to_lane))), is_last)
         barrier(k.builder)
-        totals = each(lambda *parts: parts, *(load(k.indices, buffer, slot(other.expr)) for buffer in buffers))
+        totals = each(lambda *parts: parts, *(load(k.indices, buffer, slot(other.expr)) for buffer in self.buffers))
         if stretches.stretch.size > 1:
             barrier(k.builder)  # The next stretch writes the same slots.
         return [[totals[{run: r, other: w}] for w in range(other.size)] for r in range(run.size)]

@@ -14,8 +14,7 @@ from hlocc.codegen.kernel import Kernel
 from hlocc.codegen.memory import barrier
 from hlocc.codegen.residents import Place, SharedLine
 from hlocc.codegen.tile import points, registers
-from hlocc.index.digits import at_level, ceil_div, loop_digit
-from hlocc.index.expr import Level
+from hlocc.index.digits import ceil_div, loop_digit
 from hlocc.index.folds import Axis
 from hlocc.ir.dtypes import DType
 from hlocc.tiling.lines import Lines
@@ -76,7 +75,7 @@ class _Sorter:
     def fill(self) -> None:
         k, step, lines = self.k, self.step, Lines.of(self.step.node)
         position = step.source
-        with k.indices.loop(at_level(position.digits, Level.LOOP)):
+        with k.indices.each(step.team.walk(lines.length).digits[0]):
             tiles = [k.read(operand, step.team.index(lines, position)) for operand in step.node.operands]
             for point in points(registers([position])):
                 values = tuple(tile[point] for tile in tiles)
@@ -89,7 +88,7 @@ class _Sorter:
         indices, step, lane = self.k.indices, self.step, self.step.team.lane
         count = step.capacity // step.held
         hands = Axis((loop_digit("hand", ceil_div(count, lane.size)), lane), count)
-        with indices.loop(hands.at_level(Level.LOOP)):
+        with indices.each(hands.digits[0]):
             is_busy = shift.builder.constant(True, DType.PRED) & indices.holds(hands.guards, {})
             with shift.builder.when(is_busy):
                 number, below = indices.value(hands.position, {}), (shift.like(1) << shift) - 1

@@ -1,33 +1,77 @@
-"""Brings a tile of a product's operand into shared memory: by cp.async where it is a plain copy, else by registers."""
+"""The ways into shared memory: one function for each copy atom."""
 
 from hlocc.codegen.builder import Value
 from hlocc.codegen.indices import choose
 from hlocc.codegen.kernel import Kernel
-from hlocc.codegen.memory import SharedBuffer, predicated, store, vectors
+from hlocc.codegen.memory import load, predicated, store, vectors
 from hlocc.codegen.scalar.convert import convert
-from hlocc.codegen.tile import each, registers
+from hlocc.codegen.tile import Tile, each, points, registers
+from hlocc.codegen.words import operand_list, to_words
+from hlocc.hardware.atoms import CP_ASYNC, STMATRIX, STORE, TMA
 from hlocc.index.digits import vector_run
+from hlocc.index.moves import Access
 from hlocc.ir.dtypes import DType
-from hlocc.tiling.operands import Staging
+from hlocc.kernel.steps import Stage
+
+SQUARE_VALUES = 8  # What a thread holds of a square of 16 by 16.
 
 
-def tile_buffer(staging: Staging, pointer: Value) -> SharedBuffer:
-    return SharedBuffer(pointer, staging.layout.dtype, staging.layout.swizzle)
+def emit_stage(k: Kernel, stage: Stage) -> None:
+    {STORE: _store, STMATRIX: _store_matrices, CP_ASYNC: _copy, TMA: _copy_boxes}[stage.copy](k, stage)
 
 
-def start_staging(k: Kernel, staging: Staging, buffer: SharedBuffer) -> None:
-    """Issue the tile's copies or loads, without waiting for them."""
-    for access in staging.loads:
-        k.read(access.node, access.at)
-    if not staging.sources:
-        return
-    size = staging.vector * buffer.dtype.bytes
+def to_tf32(value: Value) -> Value:
+    """Tensor cores would truncate. From sm_90 on, one instruction rounds, and takes ties to even as TMA does."""
+    mode = "rn" if value.builder.options.target.capability >= 90 else "rna"
+    (bits,) = value.builder.asm(f"cvt.{mode}.tf32.f32 $0, $1;", [DType.U32], value.bitcast(DType.F32))
+    return bits.bitcast(value.dtype)
+
+
+def masked(k: Kernel, access: Access) -> Tile[Value]:
+    """Zero where the guards fail."""
+    values = k.read(access.node, access.at)
+    if not access.guards:
+        return values
+    return each(lambda there, value: choose(there, value, value.like(0)), k.holds(access.guards), values)
+
+
+def _store(k: Kernel, stage: Stage) -> None:
+    node, at, guards = stage.value
+    values = each(lambda value: convert(value, stage.buffer.dtype), k.read(node, at))
+    if guards:
+        values = each(lambda there, value: choose(there, value, value.like(0)), k.holds(guards), values)
+    values = each(to_tf32, values) if stage.rounds else values
+    store(k.indices, k.shared.buffer(stage.buffer, stage.lag), stage.slot, values, stage.guards)
+
+
+def round_in_place(k: Kernel, stage: Stage) -> None:
+    buffer = k.shared.buffer(stage.buffer)
+    values = load(k.indices, buffer, stage.slot, stage.guards)
+    store(k.indices, buffer, stage.slot, each(to_tf32, values), stage.guards)
+
+
+def _store_matrices(k: Kernel, stage: Stage) -> None:
+    assert stage.layout
+    values, buffer = k.read(stage.value.node, stage.value.at), k.shared.buffer(stage.buffer)
+    opcode = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * stage.transposed}.shared.b16"
+    places = points(stage.layout.digits)
+    for start in range(0, len(places), SQUARE_VALUES):
+        words = to_words([values[point] for point in places[start : start + SQUARE_VALUES]])
+        address = buffer.address(k.indices, stage.slot, places[start])
+        text = f"{opcode} {address.text(0)}, {operand_list(1, len(words))};"
+        predicated(k.indices.holds(stage.guards, places[start]), text, [], address.register, *words)
+
+
+def _copy(k: Kernel, stage: Stage) -> None:
+    buffer, size = k.shared.buffer(stage.buffer, stage.lag), stage.vector * stage.buffer.dtype.bytes
     opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
-    along, _ = vector_run(staging.slot, (), staging.vector)
-    for point, *_ in vectors(registers([staging.slot]), along, staging.vector):
+    along, _ = vector_run(stage.slot, (), stage.vector)
+    for point, *_ in vectors(registers([stage.slot]), along, stage.vector):
+        if (is_wanted := k.indices.holds(stage.guards, point)) is False:
+            continue
         # A copy of 0 bytes reads nothing and fills its place with zeros.
         source, taken = None, k.builder.constant(0, DType.U32)
-        for access in staging.sources:
+        for access in stage.sources:
             there = k.indices.holds(access.guards, point)
             address = k.inputs[access.node].address(k.indices, access.offset, point)
             if source:
@@ -37,16 +81,22 @@ def start_staging(k: Kernel, staging: Staging, buffer: SharedBuffer) -> None:
                 )
             source, taken = address, choose(there, taken.like(size), taken)
         assert source
-        destination = buffer.address(k.indices, staging.slot, point)
+        destination = buffer.address(k.indices, stage.slot, point)
         text = f"{opcode} {destination.text(0)}, {source.text(1)}, {size}, $2;"
-        predicated(k.indices.holds(staging.guards, point), text, [], destination.register, source.register, taken)
+        predicated(is_wanted, text, [], destination.register, source.register, taken)
 
 
-def finish_staging(k: Kernel, staging: Staging, buffer: SharedBuffer) -> None:
-    """Compute and store a tile that goes through registers."""
-    if not staging.sources:
-        node, at, guards = staging.value
-        values = each(lambda value: convert(value, buffer.dtype), k.read(node, at))
-        zero = k.builder.constant(0, buffer.dtype)
-        masked = each(lambda there, value: choose(there, value, zero), k.holds(guards), values)
-        store(k.indices, buffer, staging.slot, masked, staging.guards)
+def _copy_boxes(k: Kernel, stage: Stage) -> None:
+    """The stage's mbarrier counts their bytes as they land."""
+    assert stage.buffer.ring
+    tile, mbarrier = k.shared.buffer(stage.buffer).pointer, k.shared.mbarrier(stage.buffer.ring, "full")
+    for box in stage.boxes:
+        rank, width = len(box.corner), box.view.node.shape.dtype.bytes
+        number = k.tensor_maps.setdefault((box.view, stage.rounds), len(k.tensor_maps))
+        tensor_map = k.builder.emit(f"ptrtoint ptr %map{number} to i64", DType.S64)
+        opcode = f"cp.async.bulk.tensor.{rank}d.shared::cta.global.mbarrier::complete_tx::bytes"
+        text = f"{opcode} [$0], [$1, {{{', '.join(f'${3 + d}' for d in range(rank))}}}], [$2];"
+        for panel in points(registers([box.slot])):
+            destination = tile + k.indices.value(box.slot * width, panel)
+            corner = [k.indices.value(coordinate, panel, DType.S32) for coordinate in box.corner]
+            k.builder.asm(text, [], destination, tensor_map, mbarrier, *corner, ordered=True)

@@ -1,72 +1,197 @@
-"""Emits the steps of a schedule."""
+"""Emits the steps of a kernel: one small case for each."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import groupby
+from operator import and_
 
-from hlocc.codegen.attention.loops import emit_attention
+from hlocc.codegen.builder import Value, Variable
 from hlocc.codegen.ffts import emit_transform
-from hlocc.codegen.folds import fold_threads
+from hlocc.codegen.folds import FoldRegisters
 from hlocc.codegen.kernel import Kernel
-from hlocc.codegen.memory import SharedBuffer, barrier, load, shared_pointer, store
-from hlocc.codegen.pipelines import emit_pipeline
-from hlocc.codegen.products import emit_product
+from hlocc.codegen.maxima import RunningMaximum
+from hlocc.codegen.memory import load, store
+from hlocc.codegen.mma import WarpRegisters
+from hlocc.codegen.roles import emit_roles
+from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.scans import emit_prefixes
 from hlocc.codegen.scatters import emit_update
 from hlocc.codegen.sorts import emit_network
-from hlocc.index.expr import Level
-from hlocc.tiling.attention.plan import Attention
+from hlocc.codegen.staging import emit_stage, masked, round_in_place, to_tf32
+from hlocc.codegen.syncs import emit_sync
+from hlocc.codegen.tile import Tile, each, points, registers
+from hlocc.codegen.wgmma import WarpgroupRegisters
+from hlocc.codegen.words import to_words
+from hlocc.index.expr import Expr, Term
+from hlocc.ir.dtypes import DType
+from hlocc.kernel import steps as s
+from hlocc.kernel.storage import Accumulator, Fragments, Total
 from hlocc.tiling.ffts import Transform
-from hlocc.tiling.products import Pipeline, Product
 from hlocc.tiling.scans import Prefixes
 from hlocc.tiling.scatters import Update
-from hlocc.tiling.schedule import Barrier, Fetch, Stash, Step, Sweep, Write
 from hlocc.tiling.sorts import Network
-from hlocc.tiling.trace import written
 
 
-def emit_steps(k: Kernel, steps: Sequence[Step]) -> None:
-    for _, group in groupby(steps, type):
-        batch = list(group)
-        # Loads go ahead of stores, so that they overlap, and so that an output can overwrite an input.
-        stashed = [step.value for step in batch if isinstance(step, Stash)]
-        for node, at, _ in stashed + written(step for step in batch if isinstance(step, Write)):
-            k.read(node, at)
-        for step in batch:
-            _emit(k, step)
+class StepEmitter:
+    def __init__(self, k: Kernel, steps: s.Steps) -> None:
+        self.k, self.builder = k, k.builder
+        self._running = {renew.maximum for renew in s.steps_of(s.Renew, steps)}
+        self._accumulators: dict[Accumulator, WarpRegisters | WarpgroupRegisters] = {}
+        self._totals: dict[Total, FoldRegisters] = {}
+        self._maxima: dict[Total, RunningMaximum] = {}
+        self._fragments: dict[Fragments, list[Variable]] = {}
 
+    def emit(self, steps: Sequence[s.Step]) -> None:
+        for kind, group in groupby(steps, type):
+            batch = list(group)
+            if kind is s.Role:
+                emit_roles(self.builder, [step for step in batch if isinstance(step, s.Role)], self.emit)
+                continue
+            # Loads go ahead of stores, so that they overlap, and so that an output can overwrite an input.
+            for step in batch:
+                if isinstance(step, s.Write) or (isinstance(step, s.Stage) and not step.copy.is_asynchronous):
+                    self._compute(step)
+            for step in batch:
+                self._emit(step)
 
-def _emit(k: Kernel, step: Step) -> None:
-    match step:
-        case Write(output, value, offset):
-            store(k.indices, k.outputs[output], offset, k.read(value.node, value.at), value.guards)
-        case Sweep(axis, steps, folds, scratch):
-            lanes = axis.at_level(Level.THREAD)
-            totals = k.sweep(axis, folds, lambda: emit_steps(k, steps), alone=not lanes)
-            for digit in lanes:
-                fold_threads(k.indices, totals, digit, k.threads, scratch)
-            for fold, total in zip(folds, totals):
-                k.know(fold, total.result())
-        case Stash(value, base, slot):
-            buffer = SharedBuffer(shared_pointer(k.builder, base), value.node.shape.dtype)
-            store(k.indices, buffer, slot, k.read(value.node, value.at))
-        case Fetch(value, base, slot):
-            buffer = SharedBuffer(shared_pointer(k.builder, base), value.node.shape.dtype)
-            k.know(value, load(k.indices, buffer, slot, slot.guards))
-        case Barrier():
-            barrier(k.builder)
-        case Pipeline(epilogue=epilogue):
-            emit_pipeline(k, step, lambda: _emit(k, epilogue))
-        case Product():
-            emit_product(k, step)
-        case Attention():
-            emit_attention(k, step, emit_steps)
-        case Update():
-            emit_update(k, step)
-        case Network():
-            emit_network(k, step)
-        case Transform():
-            emit_transform(k, step)
-        case Prefixes(writes=writes):
-            emit_prefixes(k, step, lambda: emit_steps(k, writes))
-        case _:
-            raise AssertionError(f"no emitter for {type(step).__name__}")
+    def _compute(self, step: s.Step) -> None:
+        for node, at, _ in step.needs:
+            self.k.read(node, at)
+
+    def _emit(self, step: s.Step) -> None:
+        k = self.k
+        match step:
+            case s.Loop(digit, steps):
+                with k.indices.loop(digit, step.first, step.stop):
+                    self.emit(steps)
+            case s.Persist(grid, steps):
+                with k.indices.blocks(grid):
+                    self.emit(steps)
+            case s.Let():
+                k.indices.bind(step.digit, self._pick(step))
+            case s.When():
+                self._branch(step)
+            case s.Compute():
+                self._compute(step)
+            case s.Assume(guards, outcomes):
+                k.indices.assumed |= frozenset(guards)
+                for comparison, outcome in outcomes:
+                    k.know(comparison, Tile((), [self.builder.constant(outcome, DType.PRED)]))
+            case s.Write(output, value, offset):
+                store(k.indices, k.outputs[output], offset, k.read(value.node, value.at), value.guards)
+            case s.Stage():
+                emit_stage(k, step)
+            case s.Round(stage):
+                round_in_place(k, stage)
+            case s.Fetch(value, buffer, slot):
+                k.know(value, load(k.indices, k.shared.buffer(buffer), slot, slot.guards))
+            case s.Advance(ring):
+                k.shared.advance(ring)
+            case s.Sync():
+                emit_sync(k, step)
+            case s.Custom():
+                self._custom(step)
+            case s.Clear(Accumulator()) | s.Pack() | s.Mma() | s.Take(Accumulator()) | s.Rescale(Accumulator()):
+                self._product(step)
+            case _:
+                self._fold(step)
+
+    def _product(self, step: s.Step) -> None:
+        match step:
+            case s.Clear(Accumulator() as accumulator):
+                kind = WarpgroupRegisters if accumulator.atom.is_asynchronous else WarpRegisters
+                self._accumulators[accumulator] = kind(self.k, accumulator)
+            case s.Pack():
+                self._pack(step)
+            case s.Mma(accumulator, left):
+                if not step.adds:
+                    self._product(s.Clear(accumulator))
+                held = [word.value for word in self._fragments[left]] if isinstance(left, Fragments) else []
+                self._accumulators[accumulator].multiply(step, held)
+            case s.Rescale(Accumulator() as accumulator, maximum):
+                self._accumulators[accumulator].scale(self._maxima[maximum].shrinkage)
+            case s.Take(Accumulator() as accumulator, value):
+                digits = tuple(digit for digit in accumulator.layout.digits if digit.size > 1)
+                self.k.know(value, Tile(digits, self._accumulators[accumulator].values(value.node.shape.dtype)))
+
+    def _pack(self, step: s.Pack) -> None:
+        fragments, tile = step.fragments, masked(self.k, step.value)
+        values = [convert(tile[point], fragments.dtype) for point in points(fragments.layout.digits)]
+        if fragments.dtype is DType.F32:  # Its registers go down before they go across.
+            values = [to_tf32(values[first + i]) for first in range(0, len(values), 4) for i in (0, 2, 1, 3)]
+        words = to_words(values)
+        if fragments not in self._fragments:
+            self._fragments[fragments] = [self.builder.variable(word) for word in words]
+            return
+        for variable, word in zip(self._fragments[fragments], words):
+            variable.value = word
+
+    def _fold(self, step: s.Step) -> None:
+        k = self.k
+        match step:
+            case s.Clear(Total() as total):
+                self._totals[total] = k.start_fold(total)
+                if total in self._running:
+                    self._maxima[total] = RunningMaximum(k, self._totals[total])
+            case s.Accumulate(total, axis):
+                k.accumulate(self._totals[total], total.fold, axis)
+            case s.Share(total, buffers):
+                self._totals[total].share(k.indices, [k.shared.buffer(x) for x in buffers], k.threads)
+            case s.Reduce(total, digit, ()):
+                self._totals[total].reduce_lanes(k.indices, digit)
+            case s.Reduce(total, digit, buffers):
+                self._totals[total].reduce_warps(k.indices, digit, [k.shared.buffer(x) for x in buffers], k.threads)
+            case s.Take(Total() as total, value):
+                k.know(value, self._totals[total].result())
+            case s.PeekMaximum(maximum):
+                self._maxima[maximum].peek(step)
+            case s.Renew(maximum):
+                self._maxima[maximum].renew(step)
+            case s.Rescale(Total() as total, maximum):
+                sums, factors = self._totals[total], self._maxima[maximum].shrinkage
+                sums.totals = each(lambda values, factor: (values[0] * factor,), sums.totals, factors)
+            case _:
+                raise AssertionError(f"no case for {type(step).__name__}")
+
+    def _custom(self, step: s.Custom) -> None:
+        match step:
+            case Update():
+                emit_update(self.k, step)
+            case Network():
+                emit_network(self.k, step)
+            case Transform():
+                emit_transform(self.k, step)
+            case Prefixes(writes=writes):
+                emit_prefixes(self.k, step, lambda: self.emit(writes))
+
+    def _pick(self, step: s.Let) -> Value:
+        def clamped(bound: Expr) -> Value:
+            value = self.k.indices.value(bound, {})
+            value = (value < step.digit.hi).select(value, step.digit.hi) if bound.hi > step.digit.hi else value
+            return ((value > 0).select(value, 0) if bound.lo < 0 else value).resize(DType.S32)
+
+        return reduce(lambda a, b: (a < b if step.pick == "min" else a > b).select(a, b), map(clamped, step.values))
+
+    def _branch(self, step: s.When) -> None:
+        k = self.k
+        results = [self._variables(result.node.shape.dtype, [*result.at, *result.guards]) for result in step.results]
+
+        def take(steps: s.Steps) -> None:
+            assumed = k.indices.assumed
+            self.emit(steps)
+            for result, variables in zip(step.results, results):
+                values = masked(k, result)
+                for point in points(variables.digits):
+                    variables[point].value = values[point]
+            k.indices.assumed = assumed
+
+        if step.margins:
+            holds = reduce(and_, (k.indices.value(margin, {}) >= 0 for margin in step.margins))
+            self.builder.either(holds, lambda: take(step.steps), lambda: take(step.otherwise))
+        else:
+            take(step.steps)
+        for result, variables in zip(step.results, results):
+            k.know(result, each(lambda variable: variable.value, variables))
+
+    def _variables(self, dtype: DType, terms: Sequence[Term]) -> Tile[Variable]:
+        return Tile.of(registers(terms), lambda _: self.builder.variable(self.builder.constant(0, dtype)))

@@ -323,3 +323,26 @@ def evaluate(term: Term, point: tuple[tuple[Digit, int], ...]) -> int:
         case Within():
             return evaluate(term.value, point)
     return 0
+
+
+@memo
+def substituted(value: Expr, digit: Digit, replacement: Expr) -> Expr:
+    """The replacement must lie in the digit's range."""
+    if digit not in value.digits:
+        return value
+    parts = [(_substituted_atom(atom, digit, replacement), scale) for atom, scale in value.terms]
+    return combination(parts, value.constant)
+
+
+def _substituted_atom(atom: Atom, digit: Digit, replacement: Expr) -> Expr:
+    match atom:
+        case Within():
+            return Within.of(substituted(atom.value, digit, replacement), atom.size).expr
+        case Quotient():
+            return substituted(atom.dividend, digit, replacement) // atom.divisor
+        case Remainder():
+            return substituted(atom.dividend, digit, replacement) % atom.divisor
+        case Lookup():
+            at = tuple(substituted(i, digit, replacement) for i in atom.at)
+            return Lookup.of(atom.node, at, atom.lo, atom.hi).expr
+    return replacement if atom is digit else atom.expr

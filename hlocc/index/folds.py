@@ -3,7 +3,7 @@
 import math
 
 from hlocc.index.digits import ceil_div, loop_digit, number, register_digit
-from hlocc.index.expr import ZERO, Digit, Expr, Index, Level, Within, delinearize, digits_of, guards_of
+from hlocc.index.expr import ZERO, Digit, Expr, Index, Level, Within, delinearize, digits_of, guards_of, linearize
 from hlocc.index.moves import Access, undilated
 from hlocc.ir.attrs import Convolution, Dims, Dot, WindowDim, Windowed
 from hlocc.ir.dtypes import DType
@@ -124,6 +124,11 @@ class Axis:
         return tuple(digit for digit in self.digits if digit.level is level and digit.size > 1)
 
 
+def fold_needs(fold: Access, axis: Axis) -> list[Access]:
+    node, at, _ = fold
+    return fold_accesses(node, at, axis.position) + [Access(initial, ()) for initial in initial_values(node)]
+
+
 def serial_axis(node: Instruction, at: Index, name: str) -> Axis:
     """How a thread folds alone: a loop, unrolled as far as the registers allow. Nested folds need distinct names."""
     size = fold_size(node)
@@ -170,6 +175,10 @@ class Matmul:
             return tuple(at[d] for d in range(len(dims)))
         parts = map(delinearize, (batch, row, column), _dot_result_dims(self.node))
         return tuple(i for part in parts for i in part)
+
+    def column_of(self, at: Index) -> Expr:
+        """The inverse of `result_index`, where the columns are the result's last dimensions."""
+        return linearize(at, self.node.shape.dims) % self.n
 
     def left(self, batch: Expr, row: Expr, position: Expr) -> Access:
         return fold_accesses(self.node, self.result_index(batch, row, ZERO), position)[self.swapped]

@@ -11,11 +11,12 @@ from hlocc.ir.ops import Kind, Op, ops_of
 COMMUTATIVE = frozenset({Op.ADD, Op.AND, Op.MAXIMUM, Op.MINIMUM, Op.MULHI, Op.MULTIPLY, Op.OR, Op.XOR})
 CUBLAS = "cublas"  # On a fusion that is one call of cuBLASLt.
 UNSCALED = "unscaled"  # Marks an inverse FFT that does not divide by the length.
-
+SOFTMAX = "softmax"  # Marks an exponential that gives attention's weights, with the freedoms of docs/numbers.md.
 SEED = "seed"  # Marks a fusion that is spelt for its planner, and that the fusion pass may add to.
 
 _SEEN_THROUGH = ops_of(Kind.REINDEX) | {Op.COPY}
-_SHAPED_BY_EXTRAS = (Op.CUSTOM_CALL, Op.FFT, Op.SORT)  # What they do is partly in attributes with no typed record.
+# What these do is partly in attributes with no typed record.
+_SHAPED_BY_EXTRAS = (Op.CUSTOM_CALL, Op.EXP, Op.FFT, Op.SORT)
 _TRIP_COUNT = re.compile(r'known_trip_count\\?"\s*:\s*\{\s*\\?"n\\?"\s*:\s*\\?"?(\d+)')
 _keys: WeakKeyDictionary[Computation, Hashable] = WeakKeyDictionary()
 
@@ -42,6 +43,12 @@ def scalar_constant(node: Instruction, fusion: Instruction | None = None) -> Arr
         else:
             array = constant_array(node)
             return array.reshape(()) if array is not None and array.size == 1 else None
+
+
+def constant_of(node: Instruction) -> float | None:
+    """As `scalar_constant`, for a real number."""
+    value = scalar_constant(node)
+    return None if value is None or node.shape.dtype.is_complex else float(value)
 
 
 def trip_count(loop: Instruction) -> int | None:

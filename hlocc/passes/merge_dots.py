@@ -1,9 +1,8 @@
-"""Merges small dots, whose time goes into launching and into filling the GPU rather than into their work.
+"""Merges dots where the cost model gains by it: those whose time goes into launching and into filling the GPU.
 
-The concatenations that this makes cost nothing: they fuse into the dot's loads.
+The concatenations that this makes fuse into the dot's loads.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -21,17 +20,15 @@ from hlocc.passes.driver import Context, apply_rules, rule_in_context
 from hlocc.passes.manager import Pass, note_fired
 from hlocc.passes.relink import relink
 from hlocc.passes.safety import is_regular
-from hlocc.target import Target
+from hlocc.tiling.products.pricing import product_us
 
-MAX_DOT_US = 20  # About ten launches.
-MAX_RESULT_US = 1  # A merged result may have to go through memory, where each part would have had an epilogue.
 MAX_PARTS = 8  # Each is a branch in the kernel's loads.
 
 
 def merge_dots(module: Module, options: Options) -> Module:
     module = apply_rules(module, [sum_of_dots], options)
     for shared in (0, 1):
-        module = map_computations(module, partial(_merge_siblings, shared=shared, target=options.target), runs_launches)
+        module = map_computations(module, partial(_merge_siblings, shared=shared, options=options), runs_launches)
     return module
 
 
@@ -41,7 +38,7 @@ def sum_of_dots(node: Instruction, context: Context) -> Instruction | None:
     first, second = node.operands
     if node.shape.dtype.bits < 32 or first.attrs != second.attrs or first.shape.dims != second.shape.dims:
         return None
-    if not all(_is_small_dot(x, context.options.target) and context.has_one_use(x) for x in node.operands):
+    if not all(_is_plain_dot(x) and context.has_one_use(x) for x in node.operands):
         return None
     joined = []
     for a, b in zip(sides(first), sides(second)):
@@ -52,16 +49,17 @@ def sum_of_dots(node: Instruction, context: Context) -> Instruction | None:
         if len(parts) > MAX_PARTS:
             return None
         joined.append(replace(a, operand=build.concatenate(parts, axis)))
-    return dot_of(joined[0], joined[1], like=first)
+    whole = dot_of(joined[0], joined[1], like=first)
+    return whole if _saving_us(node.operands, whole, context.options) > 0 else None
 
 
 def _parts(node: Instruction, axis: int) -> Sequence[Instruction]:
     return node.operands if node.op is Op.CONCATENATE and node.attrs == Dims((axis,)) else [node]
 
 
-def _merge_siblings(computation: Computation, shared: int, target: Target) -> Computation:
+def _merge_siblings(computation: Computation, shared: int, options: Options) -> Computation:
     """Merge the dots whose operand number `shared` is the same."""
-    groups = {dot: group for group in _siblings(computation, shared, target) for dot in group}
+    groups = {dot: group for group in _siblings(computation, shared, options) for dot in group}
     if not groups or not is_regular(computation):
         return computation
 
@@ -79,15 +77,15 @@ def _merge_siblings(computation: Computation, shared: int, target: Target) -> Co
     return computation.ending_in(new[computation.root], effects)
 
 
-def _siblings(computation: Computation, shared: int, target: Target) -> list[list[Instruction]]:
+def _siblings(computation: Computation, shared: int, options: Options) -> list[list[Instruction]]:
     """Groups of dots that can be one.
 
     A dot's depth is the most dots on any path to it, with a step for each effect too. Dots of one depth do not depend
     on each other, and merging them makes no cycle and reorders no effects.
     """
     dots = {node for node in computation.instructions if node.op is Op.DOT}
-    small = {dot for dot in dots if _is_small_dot(dot, target)}
-    if len({dot.operands[shared] for dot in small}) == len(small):
+    plain = set(filter(_is_plain_dot, dots))
+    if len({dot.operands[shared] for dot in plain}) == len(plain):
         return []
     depths: dict[Instruction, int] = {}
     deepest = 0
@@ -96,21 +94,34 @@ def _siblings(computation: Computation, shared: int, target: Target) -> list[lis
         depth = max(map(depths.__getitem__, node.operands + node.after), default=0) + (node in dots)
         depths[node] = deepest + 1 if computation.effects and node.has_effect else depth
         deepest = max(deepest, depths[node])
-        if node in small and (other := sides(node)[1 - shared]).free:
+        if node in plain and (other := sides(node)[1 - shared]).free:
             key = node.operands[shared], node.attrs, node.shape.dtype, _outline(other, other.free[0]), depth
             candidates[key].append(node)
     groups = (like[i : i + MAX_PARTS] for like in candidates.values() for i in range(0, len(like), MAX_PARTS))
-    return [group for group in groups if len(group) > 1]
+    return [group for group in groups if len(group) > 1 and _are_worth_merging(group, shared, options)]
 
 
-def _merged(dots: Sequence[Instruction], shared: int) -> list[Instruction]:
-    """The results of the dots, as slices of one."""
+def _are_worth_merging(dots: Sequence[Instruction], shared: int, options: Options) -> bool:
+    """A merged result may have to go through memory, where each part would have had an epilogue."""
+    whole = _whole(dots, shared)
+    return _saving_us(dots, whole, options) > 2 * whole.shape.bytes / options.target.bytes_per_us
+
+
+def _saving_us(dots: Sequence[Instruction], whole: Instruction, options: Options) -> float:
+    return sum(product_us(dot, options) for dot in dots) - product_us(whole, options)
+
+
+def _whole(dots: Sequence[Instruction], shared: int) -> Instruction:
     halves = list(sides(dots[0]))
     other = halves[1 - shared]
     joined = build.concatenate([dot.operands[1 - shared] for dot in dots], other.free[0])
     halves[1 - shared] = replace(other, operand=joined)
-    whole = dot_of(halves[0], halves[1], like=dots[0])
-    axis = len(halves[0].free) if shared == 0 else 0
+    return dot_of(halves[0], halves[1], like=dots[0])
+
+
+def _merged(dots: Sequence[Instruction], shared: int) -> list[Instruction]:
+    """The results of the dots, as slices of one."""
+    whole, axis = _whole(dots, shared), len(sides(dots[0])[0].free) if shared == 0 else 0
     ends = [0, *accumulate(dot.shape.dims[axis] for dot in dots)]
     return [build.inherit(build.slice_along(whole, axis, *span), dot) for dot, span in zip(dots, pairwise(ends))]
 
@@ -121,15 +132,9 @@ def _outline(side: Side, axis: int) -> Hashable:
     return shape.dtype, shape.dims[:axis], shape.dims[axis + 1 :]
 
 
-def _is_small_dot(node: Instruction, target: Target) -> bool:
+def _is_plain_dot(node: Instruction) -> bool:
     """Batched dots are left: they fill the GPU, and attention is made of them."""
-    if node.op is not Op.DOT or node.attrs_as(Dot).lhs_batch_dims or not all(x.shape.size for x in node.operands):
-        return False
-    lhs = sides(node)[0]
-    flops = 2 * node.shape.size * math.prod(lhs.operand.shape.dims[d] for d in lhs.contracting)
-    loading_us = sum(x.shape.bytes for x in node.operands) / target.bytes_per_us
-    storing_us = node.shape.bytes / target.bytes_per_us
-    return max(loading_us, flops / target.tensor_flops_per_us) <= MAX_DOT_US and storing_us <= MAX_RESULT_US
+    return node.op is Op.DOT and not node.attrs_as(Dot).lhs_batch_dims and all(x.shape.size for x in node.operands)
 
 
 MERGE_DOTS = Pass("merge-dots", merge_dots, "Makes one dot of small dots that share an operand or are added together.")

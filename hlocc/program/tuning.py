@@ -6,6 +6,7 @@ from dataclasses import asdict, astuple
 from pathlib import Path
 
 from hlocc.diagnostics import InputError
+from hlocc.options import TIMED
 from hlocc.program.codec import Malformed, decode
 from hlocc.support.frozen import frozen
 from hlocc.support.machine import MIB
@@ -21,7 +22,7 @@ class Entry:
     gpu: str
     fusion: str  # Its key.
     choice: str
-    summary: str = ""  # This and the times are for people.
+    summary: str = ""  # Of its product, which is thereby split again as it was.
     nanoseconds: int = 0
     untuned_nanoseconds: int = 0
 
@@ -66,4 +67,5 @@ def format_record(entries: Iterable[Entry]) -> str:
 def choices(entries: Iterable[Entry], arch: str, gpu: str | None) -> tuple[tuple[str, str], ...]:
     """By fusion. With no GPU to go by, any of the architecture will do, and the first by name comes first."""
     fitting = [entry for entry in entries if entry.arch == arch and gpu in (None, entry.gpu)]
-    return tuple(sorted({entry.fusion: entry.choice for entry in sorted(fitting, key=astuple, reverse=True)}.items()))
+    chosen = {entry.fusion: entry.choice for entry in sorted(fitting, key=astuple, reverse=True)}
+    return tuple(sorted((dict.fromkeys((entry.summary for entry in fitting), TIMED) | chosen).items()))

@@ -1,29 +1,45 @@
-"""The cost model: how long a schedule takes, from bytes, instructions and idle multiprocessors.
+"""The cost model: how long a launch takes, from its bytes, its instructions and its idle multiprocessors.
 
-Its constants come from data sheets. None has been fitted to a GPU.
+Fusion, tiles, splitting and `explain` all come to `price`. docs/cost-model.md gives each constant's source.
 """
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
+from hlocc.hardware.atoms import MMA
+from hlocc.index.digits import ceil_div
 from hlocc.index.expr import Expr, Level, Quotient, Remainder, step_of
 from hlocc.index.folds import FOLDS
 from hlocc.index.moves import Access
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
+from hlocc.ir.queries import SOFTMAX, is_marked
+from hlocc.kernel.steps import Stage, steps_of
 from hlocc.support.frozen import frozen
 from hlocc.support.memo import memo
-from hlocc.target import Target
+from hlocc.target import MAX_THREAD_REGISTERS, REGISTERS, WARP_SIZE, WARPGROUP_SIZE, Target
+from hlocc.tiling.products.problem import Tiling
 from hlocc.tiling.region import Region
-from hlocc.tiling.schedule import Part, Schedule, writes_of
+from hlocc.tiling.schedule import Part, Schedule
 from hlocc.tiling.trace import extents
 
 LAUNCH_US = 2.0
 LOAD_LATENCY_US = 0.3
 DEPENDENT_INSTRUCTION_US = 0.002
-L2_SPEEDUP = 2  # Over the bandwidth of device memory.
+UNROLLED_INSTRUCTION_US = 0.0013  # In one warp, which has several in flight.
+L2_SPEEDUP = 2  # Over the bandwidth of device memory,
+TILE_L2_SPEEDUP = 3.5  # and the same for tiles, of which many blocks ask for the same at once.
+SHARED_BYTES_PER_US = 128 * 1600  # Of one multiprocessor.
+MMA_SHARE = 0.63  # Of the tensor cores' peak, where only wgmma reaches that.
+UNFED_SHARE = 0.8  # Of wgmma's rate, where its own threads also fetch the operands.
+IMPERFECTION = 0.1  # How much of the other resources' times adds to that of the busiest,
+ASYNCHRONOUS_IMPERFECTION = 0.02  # and the same where TMA fetches the operands.
 HIDING_THREADS = 1024  # On one multiprocessor, to keep memory busy.
+SCHEDULERS = 4  # Of a multiprocessor, each with a tensor core.
+SPILL_SLOWDOWN = 4  # Of a part that has fewer registers than it needs, because another wants larger blocks.
+BASE_REGISTERS = 32  # Of a thread, for addresses and for what it computes.
 SECTOR_BYTES = 32
 CACHED_WASTE = 4  # Strided accesses cost at most this many times their bytes, since neighbours hit the cache.
 
@@ -42,6 +58,8 @@ def instructions_of(node: Instruction) -> int:
     """Roughly, for one element, or for one position of a fold."""
     if node.op.kind is Kind.REINDEX:
         return 0
+    if node.op is Op.EXP and is_marked(node, SOFTMAX):
+        return 2
     if node.calls:
         return sum(instructions_of(inner) for inner in node.calls[0].instructions if inner.operands)
     dtype = node.operands[0].shape.dtype if node.operands else node.shape.dtype
@@ -73,39 +91,195 @@ class Estimate:
         return max(limits, key=limits.__getitem__) if self.us > 2 * LAUNCH_US else "launch"
 
 
-def _overlapped(*times: float) -> float:
+@frozen
+class Work:
+    """What a part asks of the GPU. All but the first three are for one block, on a multiprocessor of its own."""
+
+    waves: float  # Blocks for each multiprocessor.
+    memory_us: float
+    waiting_us: float  # The least that it could take if no resource were short.
+    cache_us: float
+    arithmetic_us: float
+    tensor_us: float = 0
+    imperfection: float = IMPERFECTION
+    crowding: float = 1  # How much longer it takes because a hungrier part keeps its blocks off the multiprocessors.
+
+
+def overlapped(times: Sequence[float], imperfection: float = IMPERFECTION) -> float:
     """Resources work at the same time, though never perfectly."""
-    return 0.9 * max(times) + 0.1 * sum(times)
+    return (1 - imperfection) * max(times) + imperfection * sum(times)
+
+
+def price(parts: Sequence[Work], code_size: int = 0) -> Estimate:
+    totals = [0.0] * 4
+    busy_us = latency_us = 0.0
+    for work in parts:
+        of_block = work.cache_us, work.arithmetic_us, work.tensor_us
+        times = [work.memory_us, *(us * work.waves for us in of_block)]
+        busy_us += overlapped(times, work.imperfection) * work.crowding
+        totals = [total + us for total, us in zip(totals, times)]
+        latency_us = max(latency_us, work.waiting_us, *of_block)
+    memory_us, cache_us, arithmetic_us, tensor_us = totals
+    us = LAUNCH_US + overlapped([busy_us, latency_us], max(work.imperfection for work in parts))
+    return Estimate(memory_us, cache_us, arithmetic_us, tensor_us, latency_us, us, code_size)
 
 
 def estimate(region: Region, schedule: Schedule, target: Target) -> Estimate:
-    multiprocessors = target.multiprocessors
-    resident_threads = target.shared_bytes // max(schedule.shared_bytes, 1) * schedule.threads
-    totals = [0.0] * 4
-    busy_us = latency_us = 0.0
-    code_size = 0
-    for part in schedule.parts:
+    """From a dry run of the generator, which lists every element that a thread would compute or load."""
+    works, code_size = [], 0
+    for part, crowding in zip(schedule.parts, _crowding(region, schedule, target)):
         instructions, size, iterations = _instructions(region, part)
         device_bytes, block_bytes = _traffic(region, part)
-        cache_us = block_bytes * multiprocessors / (L2_SPEEDUP * target.bytes_per_us)
-        threads = part.finishers or part.threads
-        arithmetic_us = instructions * threads * multiprocessors / (target.scalar_flops_per_us / 2)
-        # Without finishers, the warps that feed the tensor cores also do a prologue's and an epilogue's arithmetic.
-        tensor_us = part.tensor_us + (arithmetic_us if part.tensor_us and not part.finishers else 0)
-        waiting_us = 0 if part.pipelined else iterations * LOAD_LATENCY_US + instructions * DEPENDENT_INSTRUCTION_US
-        waves = part.blocks / multiprocessors
-        times = device_bytes / target.bytes_per_us, cache_us * waves, arithmetic_us * waves, tensor_us * waves
-        # A part that hides latency with threads has few of them if another part's shared memory crowds it.
-        crowding = (
-            1 if part.pipelined or part.shared_bytes == schedule.shared_bytes else HIDING_THREADS / resident_threads
-        )
-        busy_us += _overlapped(*times) * max(crowding, 1)
-        totals = [total + time for total, time in zip(totals, times)]
-        latency_us = max(latency_us, cache_us, arithmetic_us, tensor_us, waiting_us)
         code_size += size
-    memory_us, cache_us, arithmetic_us, tensor_us = totals
-    us = LAUNCH_US + _overlapped(busy_us, latency_us)
-    return Estimate(memory_us, cache_us, arithmetic_us, tensor_us, latency_us, us, code_size)
+        if part.tiling:
+            threads = WARPGROUP_SIZE if part.tiling.tiles.has_epilogue_role else part.threads
+            works.append(_product_work(part.tiling, target, device_bytes, block_bytes, instructions * threads))
+            continue
+        waiting_us = iterations * LOAD_LATENCY_US + instructions * DEPENDENT_INSTRUCTION_US
+        cache_us, arithmetic_us = cache_time(block_bytes, target), _issue_time(instructions * part.threads, target)
+        waves, memory_us = part.blocks / target.multiprocessors, device_bytes / target.bytes_per_us
+        works.append(Work(waves, memory_us, waiting_us, cache_us, arithmetic_us, crowding=crowding))
+    return price(works, code_size)
+
+
+def ideal_us(size: float, computing_us: float, target: Target) -> float:
+    """No launch that moves so many bytes and computes for so long is faster."""
+    return LAUNCH_US + max(size / target.bytes_per_us, computing_us)
+
+
+def cache_time(size: float, target: Target, speedup: float = L2_SPEEDUP) -> float:
+    """For one multiprocessor to move so many bytes through L2."""
+    return size * target.multiprocessors / (speedup * target.bytes_per_us)
+
+
+def _issue_time(instructions: float, target: Target) -> float:
+    return instructions * target.multiprocessors / (target.scalar_flops_per_us / 2)
+
+
+def _blocks_at_once(threads: int, registers: int, shared_bytes: int, target: Target) -> int:
+    by_registers = REGISTERS // (threads * min(registers, MAX_THREAD_REGISTERS))
+    return max(min(by_registers, target.shared_bytes // max(shared_bytes, 1)), 1)
+
+
+def _crowding(region: Region, schedule: Schedule, target: Target) -> list[float]:
+    """Every part gets the registers and the shared memory of the hungriest, and so fewer threads to hide latency."""
+    if len(schedule.parts) == 1:
+        return [1]
+    registers = [_registers(region, part) for part in schedule.parts]
+
+    def threads(count: int, shared_bytes: int) -> int:
+        return min(schedule.threads * _blocks_at_once(schedule.threads, count, shared_bytes, target), HIDING_THREADS)
+
+    together = threads(max(registers), schedule.shared_bytes)
+    most = REGISTERS // schedule.threads
+    return [
+        threads(count, part.memory.bytes)
+        / together
+        * (SPILL_SLOWDOWN if min(count, MAX_THREAD_REGISTERS) > most else 1)
+        for count, part in zip(registers, schedule.parts)
+    ]
+
+
+def _registers(region: Region, part: Part) -> int:
+    """Roughly. A thread starts all its loads before it uses any."""
+    if part.tiling:
+        return min(_product_registers(part.tiling), REGISTERS // part.block_threads)
+    loaded = sum(extents(at)[0] * node.shape.dtype.bytes for node, at, _ in part.reads if node not in region)
+    return BASE_REGISTERS + loaded // 4
+
+
+# Products.
+
+STAGING_INSTRUCTIONS = 5  # For each element of an operand that passes through registers.
+
+
+def tiling_us(tiling: Tiling, target: Target) -> float:
+    """The time of the products with a typical epilogue, from their sizes alone."""
+    problem, tiles = tiling.problem, tiling.tiles
+    span = problem.span or 0
+    block_bytes = device_bytes = 0
+    instructions = problem.work * tiles.m * tiles.n * tiling.trips
+    for size, width in problem.results:
+        block_bytes += tiles.m * tiling.columns(size) * width
+        device_bytes += problem.batch * problem.m * (size or problem.n) * width
+    for product in problem.products:
+        steps = tiling.depth_trips(product)
+        operands = []  # Each with the rows of all the tiles that a block fetches, and with its own.
+        if product.left and not product.shares_left:
+            operands.append((product.left, tiles.m * (tiling.runs(product) * steps if steps > 1 else 1), problem.m))
+        if not product.shares_right:
+            fetched = tiling.columns(product.n) * tiling.runs(product) * steps
+            operands.append((product.right, fetched, product.n or problem.n))
+        for feed, fetched, rows in operands:
+            elements = fetched * tiling.depth(product)
+            block_bytes += elements * feed.dtype.bytes
+            device_bytes += problem.batch * rows * (product.k or span) * feed.dtype.bytes
+            if not tiles.by_tma:
+                instructions += elements // feed.vector if feed.direct else STAGING_INSTRUCTIONS * elements
+    return price([_product_work(tiling, target, device_bytes, block_bytes, instructions)]).us
+
+
+def _product_registers(tiling: Tiling) -> int:
+    if tiling.tiles.is_persistent or (tiling.tiles.by_tma and tiling.tiles.threads > WARPGROUP_SIZE):
+        return MAX_THREAD_REGISTERS
+    operands = tiling.accumulator_registers // 2 if tiling.problem.span or tiling.tiles.atom is MMA else 0
+    return BASE_REGISTERS + tiling.accumulator_registers + operands + tiling.staging_registers
+
+
+def _product_work(tiling: Tiling, target: Target, device_bytes: float, block_bytes: float, instructions: float) -> Work:
+    """`instructions` are those of all a block's threads, beside the products' own."""
+    tiles = tiling.tiles
+    waves = ceil_div(tiling.blocks, target.multiprocessors)
+    at_once = _blocks_at_once(tiles.block_threads, _product_registers(tiling), tiling.shared_bytes, target)
+    at_once = 1 if tiles.is_persistent else at_once
+    tensor_us, arithmetic_us = _multiplying_time(tiling, target), _issue_time(instructions, target)
+
+    # The warps that feed the tensor cores stop them while they compute and store, unless others take turns with them.
+    stored = tiles.m * sum(tiling.columns(size) * width for size, width in tiling.problem.results)
+    epilogue_us = cache_time(stored, target)
+    if tiles.has_epilogue_role:
+        tensor_us += (arithmetic_us + epilogue_us) / waves  # Nothing hides the last tile's.
+    else:
+        takes_turns = tiles.by_tma and tiling.trips > 1 and (tiles.threads > WARPGROUP_SIZE or at_once > 1)
+        tensor_us += (IMPERFECTION if takes_turns else 1) * arithmetic_us + (epilogue_us if at_once == 1 else 0)
+
+    # A stage is asked for only so many trips ahead, and a warp has only its own scheduler's tensor core.
+    trips = max(tiling.runs(product) * tiling.depth_trips(product) for product in tiling.problem.products)
+    ahead = max(tiles.stages - 1, 1) if tiles.by_tma or all(feed.direct for feed in tiling.problem.feeds) else 1
+    fetching_us = 2 * LOAD_LATENCY_US * (trips / ahead + (not tiles.is_persistent))
+    warps = tiles.threads // WARP_SIZE
+    issuing_us = 0 if tiles.has_epilogue_role else instructions / tiles.threads * UNROLLED_INSTRUCTION_US
+    block_us = max(fetching_us, issuing_us, tensor_us * SCHEDULERS / warps if warps < SCHEDULERS else 0)
+    return Work(
+        waves,
+        device_bytes / target.bytes_per_us,
+        ceil_div(waves, at_once) * block_us,
+        cache_time(block_bytes, target, TILE_L2_SPEEDUP),
+        arithmetic_us,
+        tensor_us,
+        ASYNCHRONOUS_IMPERFECTION if tiles.by_tma else IMPERFECTION,
+    )
+
+
+def _multiplying_time(tiling: Tiling, target: Target) -> float:
+    """For one block's whole tiles, by the tensor cores or by the shared memory that they read, whichever is slower."""
+    tiles, tensor_us, shared_bytes = tiling.tiles, 0.0, 0
+    for product in tiling.problem.products:
+        columns, dtype = tiling.accumulated(product.n), product.right.dtype
+        depth_bytes = tiling.runs(product) * tiling.depth_trips(product) * tiling.depth(product) * dtype.bytes
+        tensor_us += tiles.m * columns * depth_bytes * target.multiprocessors / target.tensor_flops_per_us
+        left_reads = tiles.warps_n if tiles.atom is MMA else columns // tiling.instruction_columns(columns, dtype)
+        right_reads = tiles.warps_m * WARP_SIZE // tiles.atom.threads
+        left_uses = left_reads + (not product.shares_left) if product.left else 0  # Each tile is also written once.
+        shared_bytes += (tiles.m * left_uses + columns * (right_reads + (not product.shares_right))) * depth_bytes
+    if tiles.atom is MMA:
+        tensor_us /= MMA_SHARE if target.has_wgmma else 1
+    elif not tiles.by_tma:
+        tensor_us /= UNFED_SHARE
+    return max(tensor_us, shared_bytes / SHARED_BYTES_PER_US)
+
+
+# The dry run.
 
 
 def _instructions(region: Region, part: Part) -> tuple[int, int, int]:
@@ -113,15 +287,19 @@ def _instructions(region: Region, part: Part) -> tuple[int, int, int]:
     executed, size = part.instructions, 0
     iterations = 1
     inside = region.position
+    stages = steps_of(Stage, part.steps) if part.tiling and part.tiling.tiles.by_tma else []
+    by_tma = {box.view.node for stage in stages for box in stage.boxes}
     for access, needs in part.reads.items():
         node, at, _ = access
         if node not in inside:
+            if node in by_tma:
+                continue
             code, repeats = _load_instructions(access)
         elif not (each := instructions_of(node)):
             continue
         else:
             if node.op.kind in FOLDS:
-                if node.op.kind is Kind.CONTRACTION and part.tensor_us:
+                if node.op.kind is Kind.CONTRACTION and part.tiling:
                     continue
                 at = tuple([i for need in (access, *needs) for i in need.at])
             unrolled, repeats = extents(at)
@@ -151,7 +329,7 @@ def _traffic(region: Region, part: Part) -> tuple[float, float]:
     touched: dict[object, float] = defaultdict(float)
     block_bytes, inside = 0.0, region.position
     loads = [(access.node, access.node.shape, access.offset) for access in part.reads if access.node not in inside]
-    stores = [(write.output, region.outputs[write.output].shape, write.offset) for write in writes_of(part)]
+    stores = [(write.output, region.outputs[write.output].shape, write.offset) for write in part.writes]
     for buffer, shape, offset in (*loads, *stores):
         width = shape.dtype.bytes
         elements, in_block = _elements(offset)

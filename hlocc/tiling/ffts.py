@@ -7,7 +7,7 @@ from hlocc.ir.attrs import Fft
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.support.frozen import frozen
-from hlocc.tiling.lines import Lines, Resident, Team
+from hlocc.tiling.lines import Lines, Resident, Team, line_buffers
 
 PRIMES = (2, 3, 5, 7, 11, 13)  # Those that have a butterfly.
 LINE_BYTES = 64 * 1024
@@ -60,7 +60,7 @@ def transform_share(node: Instruction) -> int:
     return max(HELD_BYTES // node.shape.dtype.bytes, *(p for p in PRIMES if Lines.of(node).length % p == 0))
 
 
-def plan_transform(node: Instruction, team: Team, base: int) -> Transform:
+def plan_transform(node: Instruction, team: Team) -> Transform:
     length = rest = Lines.of(node).length
     passes = []
     while rest > 1:
@@ -70,4 +70,5 @@ def plan_transform(node: Instruction, team: Team, base: int) -> Transform:
     first = passes[0]
     source = first.term.expr * first.axis.size + first.axis.position
     instructions = len(passes) * ceil_div(length, team.lane.size) * INSTRUCTIONS_PER_PASS
-    return Transform(node, team, base, length, first.term.size.bit_length() - 1, source, instructions, tuple(passes))
+    buffers, swizzle = line_buffers(node, team, length), first.term.size.bit_length() - 1
+    return Transform(node, team, buffers, length, swizzle, source, instructions, tuple(passes))

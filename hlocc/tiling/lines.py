@@ -9,10 +9,12 @@ from hlocc.index.folds import Axis
 from hlocc.index.moves import reshaped
 from hlocc.ir.attrs import Scan, Sort
 from hlocc.ir.graph import Instruction
+from hlocc.kernel.steps import Custom, Write
+from hlocc.kernel.storage import Buffer
 from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE
 from hlocc.tiling.region import Piece
-from hlocc.tiling.schedule import Refusal, Step, Write
+from hlocc.tiling.schedule import Refusal
 
 MOST_THREADS = 512  # More would leave a thread only 64 registers.
 USUAL_THREADS = 128  # Short lines share a block until it has so many.
@@ -110,29 +112,34 @@ class Team:
 
 
 @frozen
-class Resident(Step):
+class Resident(Custom):
     """Compute a block's lines of an operation, and leave them in shared memory for whatever reads them later."""
 
     node: Instruction
     team: Team
-    base: int  # The byte address of the first of its arrays.
+    buffers: tuple[Buffer, ...]  # One for each operand.
     capacity: int  # Slots for one line.
     swizzle: int  # A slot's low bits are mixed with those so many places higher, against bank conflicts.
     source: Expr  # The positions at which it reads its operands.
     instructions: int  # Roughly, for each thread.
 
     @property
-    def slots(self) -> int:
-        return ceil_div(self.team.row.size * self.capacity * self.team.column.size, WARP_SIZE) * WARP_SIZE
+    def title(self) -> str:
+        return f"{self.node.op} {self.node.name}"
 
     @property
-    def end(self) -> int:
-        return self.base + self.slots * element_bytes(self.node.operands)
+    def stores(self) -> Sequence[Buffer]:
+        return self.buffers
 
     @property
     def origin(self) -> Expr:
         """The slot of the team's first element. The others follow at intervals of `team.column.size`."""
         return number(self.team.row) * (self.capacity * self.team.column.size) + self.team.column.expr
+
+
+def line_buffers(node: Instruction, team: Team, capacity: int) -> tuple[Buffer, ...]:
+    slots = ceil_div(team.row.size * capacity * team.column.size, WARP_SIZE) * WARP_SIZE
+    return tuple(Buffer(f"{node.name}.{i}", x.shape.dtype, slots) for i, x in enumerate(node.operands))
 
 
 def element_bytes(arrays: Sequence[Instruction]) -> int:

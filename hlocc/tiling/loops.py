@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from hlocc.index.digits import ceil_div, hardware_digits, register_digit
 from hlocc.index.expr import Level
 from hlocc.index.folds import FOLDS, Axis
+from hlocc.kernel.steps import Steps, When
+from hlocc.kernel.storage import VECTOR_BYTES
 from hlocc.options import Options
 from hlocc.tiling.cost import instructions_of
 from hlocc.tiling.region import Piece, Region
@@ -14,7 +16,6 @@ from hlocc.tiling.schedule import Part
 from hlocc.tiling.trace import trace, written
 
 THREADS = 256
-VECTOR_BYTES = 16
 UNROLLED_INSTRUCTIONS = 640  # Past this, unrolling only costs registers and time to compile.
 SPREAD_INSTRUCTIONS = 96  # While multiprocessors are idle, more than this is shared among more threads.
 UNROLLED_VECTORS = 8  # Loads in flight for each thread that are enough to hide their latency.
@@ -39,7 +40,9 @@ def plan_loop(region: Region, pieces: Sequence[Piece], options: Options, threads
     (thread,) = hardware_digits(Level.THREAD, thread=threads)
     axis = Axis((block, register_digit("unroll", unroll), thread, register_digit("vector", vector)), size)
     writes = tuple(piece.write_flat(axis.position) for piece in pieces)
-    return Part("loop", block.size, threads, writes, trace(region, written(writes)))
+    # A load of a lone element has no index to guard it, and would race with the store that updates it.
+    steps: Steps = (When((thread.expr * -1,), writes),) if size == 1 else writes
+    return Part("loop", block.size, threads, steps, trace(region, written(writes)))
 
 
 def vector_width(region: Region, pieces: Sequence[Piece], size: int) -> int:

@@ -1,17 +1,16 @@
 """When a kernel can write an output over one of its inputs."""
 
-from collections.abc import Iterable
-from itertools import dropwhile, takewhile
+from collections import defaultdict
+from itertools import count, groupby
 
-from hlocc.index.expr import Level
+from hlocc.index.expr import Level, digits_of
 from hlocc.index.folds import FOLDS
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction, post_order
+from hlocc.kernel.steps import Barrier, Steps, When, Write, steps_of
 from hlocc.support.memo import memo
-from hlocc.tiling.products import Pipeline
 from hlocc.tiling.region import Region
-from hlocc.tiling.schedule import Barrier, Part, Schedule, Step, Sweep, Write, flattened
-from hlocc.tiling.trace import written
+from hlocc.tiling.schedule import Part, Schedule
 
 
 def can_share_buffer(region: Region, schedule: Schedule, output: int, source: Instruction) -> bool:
@@ -30,54 +29,75 @@ def is_safe_to_overwrite(region: Region, schedule: Schedule, output: int, source
     if len(writers) != 1 or source.shape.dtype.bytes != region.outputs[output].shape.dtype.bytes:
         return False
     ((part, write),) = writers
-    for reader, read in readers:
-        if reader is not part or not (read.offset is write.offset or _is_read_earlier_by_the_block(part, read, write)):
-            return False
-    steps = [step for step in flattened(part.steps) if not _only_loops(step)]
-    last = takewhile(lambda step: isinstance(step, Write), reversed(steps))
-    threads = {digit for guard in write.value.guards for digit in guard.digits if digit.level is Level.THREAD}
-    replicated = part.kind != "loop" and not threads <= write.offset.digits  # Several threads read what one writes.
-    if replicated or write in last:
-        return not replicated
-    later = _loaded_after(part).get(write)
-    return later is not None and all(read.offset is write.offset and read not in later for _, read in readers)
-
-
-@memo
-def _loaded_after(part: Part) -> dict[Write, set[Access]]:
-    """For each write in the part's last sweep, what may be loaded once it has been stored."""
-    match list(dropwhile(lambda step: isinstance(step, Write), reversed(part.steps))):
-        case [Sweep(steps=steps, folds=folds), *_] if len(batch := _writes(steps)) == len(steps):
-            known = {fold for step in part.steps if isinstance(step, Sweep) for fold in step.folds}
-        case _:
-            return {}
-
-    def needs(access: Access) -> list[Access]:
-        return [] if access in known else part.reads[access]
-
-    # What the writes need is still in registers when the folds want it, unless a loop of its own loaded it.
-    held = post_order(written(batch), lambda access: () if access.node.op.kind in FOLDS else part.reads[access])
-    folded = post_order([need for fold in folds for need in part.reads[fold]], needs)
-    return dict.fromkeys(batch, {*folded} - {*held} | {*post_order(written(_writes(part.steps)), needs)})
-
-
-def _writes(steps: Iterable[Step]) -> list[Write]:
-    return [step for step in steps if isinstance(step, Write)]
-
-
-def _is_read_earlier_by_the_block(part: Part, read: Access, write: Write) -> bool:
-    """Whether the element is in a row that this block alone writes, and the last sweep does not need it."""
-    match part.steps:
-        case [*_, Barrier(), Sweep(steps=steps)] if write in steps and read.at:
-            late = written(_writes(steps))
-        case _:
-            return False
-    if read in post_order(late, part.reads.__getitem__):
+    if any(reader is not part for reader, _ in readers):
         return False
-    length = read.node.shape.dims[-1]
+    others = [read for _, read in readers if read.offset is not write.offset]
+    if not all(_is_in_a_row_of_the_block(read, write) for read in others) or _is_read_by_several(part, write):
+        return False
+    timeline = _timeline(part)
+    written = timeline.writes[write]
+    # Other threads' reads must have been done by the last barrier.
+    settled = max((time for time in timeline.barriers if time < written), default=0)
+    for _, read in readers:
+        last = timeline.last_loads.get(read, 0)
+        if last >= (settled if read in others else written):
+            return False
+    return True
+
+
+def _is_in_a_row_of_the_block(read: Access, write: Write) -> bool:
+    """Whether the element is in the row that is being written, all of which is this block's."""
+    length = read.node.shape.dims[-1] if read.at else 1
     is_shared = any(digit.level is Level.BLOCK for digit in (write.offset % length).digits)
-    return read.offset // length is write.offset // length and not is_shared
+    return length > 1 and read.offset // length is write.offset // length and not is_shared
 
 
-def _only_loops(step: Step) -> bool:
-    return isinstance(step, Pipeline) or (isinstance(step, Sweep) and not step.folds)
+def _is_read_by_several(part: Part, write: Write) -> bool:
+    """Whether a guard picks one of several threads that all have the element, and so have all read for it."""
+    picking = {digit for digit in digits_of(write.value.guards) if digit.level is Level.THREAD} - write.offset.digits
+    picked_earlier = digits_of(
+        margin for when in steps_of(When, part.steps) if write in when.steps for margin in when.margins
+    )
+    return not picking <= picked_earlier
+
+
+class _Timeline:
+    """The order in which a thread loads and stores. The passes only ever move a load earlier."""
+
+    def __init__(self, part: Part) -> None:
+        self.last_loads: dict[Access, int] = defaultdict(int)
+        self.writes: dict[Write, int] = {}
+        self.barriers: list[int] = []
+        self._reads, self._clock = part.reads, count(1)
+        self._go_through(part.steps, set(), is_outermost=True)
+
+    def _go_through(self, steps: Steps, known: set[Access], *, is_outermost: bool = False) -> None:
+        """As the generator does. What a loop or a branch computes is not known after it."""
+        for is_write, group in groupby(steps, lambda step: isinstance(step, Write)):
+            batch = list(group)
+            if is_write:
+                self._compute([need for write in batch for need in write.needs], known)
+            for step in batch:
+                if isinstance(step, Write):
+                    self.writes[step] = next(self._clock)
+                    continue
+                if isinstance(step, Barrier) and is_outermost:
+                    self.barriers.append(next(self._clock))
+                for body in (step.steps, step.otherwise) if isinstance(step, When) else (step.inner,):
+                    self._go_through(body, set(known))
+                self._compute(list(step.needs), set(known) if isinstance(step, When) else known)
+                known.update(step.gives)
+
+    def _compute(self, roots: list[Access], known: set[Access]) -> None:
+        now = next(self._clock)
+
+        def needs(access: Access) -> list[Access]:
+            return [need for need in self._reads.get(access, ()) if need not in known]
+
+        wanted = [root for root in roots if root not in known]
+        self.last_loads.update(dict.fromkeys(post_order(wanted, needs), now))
+        # A thread folds alone in a loop, and keeps nothing from inside that.
+        known.update(post_order(wanted, lambda access: () if access.node.op.kind in FOLDS else needs(access)))
+
+
+_timeline = memo(_Timeline)

@@ -13,18 +13,17 @@ from hlocc.ir.queries import CUBLAS, is_marked
 from hlocc.options import Options
 from hlocc.support.frozen import frozen
 from hlocc.target import MAX_GRID
-from hlocc.tiling.attention.plan import plan_attention
 from hlocc.tiling.cost import estimate
 from hlocc.tiling.loops import THREADS, plan_loop
 from hlocc.tiling.outer_products import plan_outer_product
 from hlocc.tiling.overwrite import can_share_buffer, is_safe_to_overwrite
-from hlocc.tiling.products import plan_product
+from hlocc.tiling.products.planner import plan_products
 from hlocc.tiling.reductions import plan_reduction
 from hlocc.tiling.region import Piece, Region, pieces_of
 from hlocc.tiling.residents import plan_residents
 from hlocc.tiling.scans import plan_scan
 from hlocc.tiling.scatters import plan_scatter, scatter_behind
-from hlocc.tiling.schedule import Part, Refusal, Schedule, writes_of
+from hlocc.tiling.schedule import Part, Refusal, Schedule
 from hlocc.tiling.transposes import plan_transpose
 from hlocc.tiling.tuning import recorded_choice, with_tiling
 
@@ -37,8 +36,7 @@ PLANNERS: tuple[Planner, ...] = (
     plan_scatter,
     plan_residents,
     plan_scan,
-    plan_attention,
-    plan_product,
+    plan_products,
     plan_outer_product,
     plan_reduction,
     plan_transpose,
@@ -120,14 +118,15 @@ def _schedule(region: Region, in_place: dict[int, Instruction], options: Options
             part = next(filter(None, (planner(region, pieces, options) for planner in PLANNERS)), None)
             if part:
                 parts.append(part)
-                done = {(write.output, write.value.node) for write in writes_of(part)}
+                done = {(write.output, write.value.node) for write in part.writes}
                 pieces = [piece for piece in pieces if (piece.output, piece.node) not in done]
             else:
                 loops.append([piece for piece in pieces if piece.size == pieces[0].size])
                 pieces = [piece for piece in pieces if piece.size != pieces[0].size]
-    threads = parts[0].threads if parts else THREADS
-    if other := next((part for part in parts if part.threads != threads), None):
-        raise Refusal(f"a {parts[0].kind} wants blocks of {threads} threads, and a {other.kind} of {other.threads}")
+    threads = parts[0].block_threads if parts else THREADS
+    if other := next((part for part in parts if part.block_threads != threads), None):
+        sizes = f"{threads} threads, and the {other.title} of {other.block_threads}"
+        raise Refusal(f"the {parts[0].title} wants blocks of {sizes}")
     schedule = Schedule((*parts, *(plan_loop(region, pieces, options, threads) for pieces in loops)), in_place)
     if schedule.shared_bytes > options.target.shared_bytes:
         raise Refusal(f"it needs {schedule.shared_bytes} bytes of shared memory, over {options.target.shared_bytes}")

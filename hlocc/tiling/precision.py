@@ -1,5 +1,6 @@
 """Which type the tensor cores may multiply a dot's or a convolution's operands in."""
 
+from hlocc.hardware.atoms import WGMMA
 from hlocc.index.folds import Matmul
 from hlocc.ir.attrs import Convolution, Dot
 from hlocc.ir.dtypes import DType
@@ -7,7 +8,6 @@ from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.options import Options
 from hlocc.tiling.region import Region
-from hlocc.tiling.tiles import WGMMA_ROWS
 
 # Other algorithms ask for more precision than one pass gives, so they run in full f32.
 ALGORITHM_TYPES = {
@@ -33,7 +33,7 @@ def tensor_type(region: Region, node: Instruction, options: Options) -> DType | 
     if operand in (DType.F8E4M3FN, DType.F8E5M2) and options.target.has_wgmma:
         # The fp8 tensor cores keep fewer bits of a sum than f32 has, so the program must have asked for that.
         matmul = Matmul.of(node)
-        if (options.fast_math or record.algorithm == FAST_FP8) and min(matmul.m, matmul.n) >= WGMMA_ROWS:
+        if (options.fast_math or record.algorithm == FAST_FP8) and min(matmul.m, matmul.n) >= WGMMA.rows:
             return operand
     if operand is not DType.F32:
         return DType.BF16 if operand is DType.BF16 else DType.F16  # It holds every narrower float exactly.

@@ -19,8 +19,8 @@ from hlocc.index.expr import Digit, Expr, Level, delinearize, digits_of
 from hlocc.index.folds import (
     FOLDS,
     Axis,
-    accumulator_types,
     fold_accesses,
+    fold_needs,
     fold_size,
     kept_minor_size,
     result_dims,
@@ -28,13 +28,16 @@ from hlocc.index.folds import (
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction, post_order
 from hlocc.ir.ops import Op
+from hlocc.kernel.steps import Accumulate, Barrier, Clear, Step, Write, along
+from hlocc.kernel.storage import Total
 from hlocc.options import Options
 from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE
 from hlocc.tiling.loops import THREADS, vector_width
+from hlocc.tiling.reducer import reduce_and_take
 from hlocc.tiling.region import Piece, Region
-from hlocc.tiling.schedule import Barrier, Part, Reads, Refusal, Step, Sweep, Write
-from hlocc.tiling.trace import extents, fold_needs, trace, written
+from hlocc.tiling.schedule import Part, Reads, Refusal
+from hlocc.tiling.trace import trace, written
 
 WIDE_THREADS = 512  # For long rows. More would leave a thread only 64 registers.
 HELD_ELEMENTS = 32  # Of a row, by one thread.
@@ -42,7 +45,7 @@ SHORT_FOLD = 32  # One thread can fold fewer positions than this about as fast a
 
 
 @frozen
-class Lines:
+class Runs:
     """The rows, or the columns: how many there are, which one a thread is on, and how it goes along that."""
 
     count: int
@@ -51,11 +54,11 @@ class Lines:
 
 
 @frozen
-class Frame:
+class Arrangement:
     blocks: int
     threads: int
-    rows: Lines | None
-    columns: Lines | None
+    rows: Runs | None
+    columns: Runs | None
 
 
 def plan_reduction(region: Region, pieces: Sequence[Piece], options: Options) -> Part | None:
@@ -76,7 +79,7 @@ def _volume(fold: Instruction) -> int:
 
 def _frame(
     region: Region, hero: Instruction, folds: Sequence[Instruction], pieces: Sequence[Piece], options: Options
-) -> Frame | None:
+) -> Arrangement | None:
     size, kept, inner = fold_size(hero), math.prod(result_dims(hero)), kept_minor_size(hero)
     busy = options.target.multiprocessors * THREADS
     spread_again = hero.op is Op.REDUCE and any(piece.size == _volume(hero) for piece in pieces)
@@ -93,7 +96,7 @@ def _frame(
     return _column_frame(kept // inner, size, inner, math.gcd(vector, inner), arrays, whole_rows, options)
 
 
-def _row_frame(rows: int, size: int, vector: int, arrays: int, options: Options) -> Frame:
+def _row_frame(rows: int, size: int, vector: int, arrays: int, options: Options) -> Arrangement:
     """A row stays in registers if it fits, so that what follows a fold need not load it again."""
     vectors = size // vector
     held = max(min(HELD_ELEMENTS // vector, 8) // power_of_two_above(ceil_div(arrays, 2)), 1)
@@ -109,12 +112,12 @@ def _row_frame(rows: int, size: int, vector: int, arrays: int, options: Options)
     row, lane = hardware_digits(Level.THREAD, row=threads // lanes, lane=lanes)
     step = loop_digit("step", ceil_div(vectors, unroll * lanes))
     along = Axis((step, register_digit("unroll", unroll), lane, register_digit("vector", vector)), size)
-    return Frame(block.size, threads, Lines(rows, Axis((block, row), rows).position, along), None)
+    return Arrangement(block.size, threads, Runs(rows, Axis((block, row), rows).position, along), None)
 
 
 def _column_frame(
     outer: int, middle: int, inner: int, vector: int, arrays: int, whole_rows: bool, options: Options
-) -> Frame:
+) -> Arrangement:
     vectors, unroll = inner // vector, 1
     if whole_rows:
         lanes = min(power_of_two_above(ceil_div(vectors, max(8 // vector, 1))), WIDE_THREADS)
@@ -133,12 +136,12 @@ def _column_frame(
     depth = min(depth if unroll * vector <= 8 or not whole_rows else 1, ceil_div(middle, row.size))
     across = Axis((tile, register_digit("unroll", unroll), lane, register_digit("vector", vector)), inner)
     down = Axis((loop_digit("step", ceil_div(middle, depth * row.size)), register_digit("depth", depth), row), middle)
-    rows = Lines(outer * middle, batch.expr * middle + down.position, across) if whole_rows else None
-    columns = Lines(outer * inner, batch.expr * inner + across.position, down)
-    return Frame(batch.size * tile.size, threads, rows, columns)
+    rows = Runs(outer * middle, batch.expr * middle + down.position, across) if whole_rows else None
+    columns = Runs(outer * inner, batch.expr * inner + across.position, down)
+    return Arrangement(batch.size * tile.size, threads, rows, columns)
 
 
-def _place(region: Region, hero: Instruction, frame: Frame, pieces: Sequence[Piece]) -> Iterator[Write]:
+def _place(region: Region, hero: Instruction, frame: Arrangement, pieces: Sequence[Piece]) -> Iterator[Write]:
     """Writes for those pieces that have the size of something in the frame."""
     own = frame.columns or frame.rows
     assert own
@@ -157,10 +160,9 @@ def _place(region: Region, hero: Instruction, frame: Frame, pieces: Sequence[Pie
 class _Planner:
     """Orders the folds that the writes need into as few sweeps as their dependences allow."""
 
-    def __init__(self, region: Region, frame: Frame, writes: Sequence[Write]) -> None:
+    def __init__(self, region: Region, frame: Arrangement, writes: Sequence[Write]) -> None:
         self.frame, self.writes = frame, writes
         self.claimed: dict[Access, Axis] = {}
-        self.shared_bytes = 0
         self.reads: Reads = trace(region, written(writes), self._claim)
 
     def _claim(self, access: Access) -> list[Access] | None:
@@ -180,14 +182,14 @@ class _Planner:
         frame = self.frame
         steps = self._sweeps(frame.columns, self.writes, [], self._along_rows)
         kind = " and ".join(name for name, lines in (("row", frame.rows), ("column", frame.columns)) if lines)
-        return Part(f"{kind} reduction", frame.blocks, frame.threads, steps, self.reads, self.shared_bytes)
+        return Part(f"{kind} reduction", frame.blocks, frame.threads, steps, self.reads)
 
     def _along_rows(self, writes: Sequence[Write], wanted: Sequence[Access]) -> tuple[Step, ...]:
         return self._sweeps(self.frame.rows, writes, wanted, lambda inside, _: tuple(inside))
 
     def _sweeps(
         self,
-        lines: Lines | None,
+        lines: Runs | None,
         writes: Sequence[Write],
         wanted: Sequence[Access],
         body: Callable[[Sequence[Write], Sequence[Access]], tuple[Step, ...]],
@@ -199,20 +201,26 @@ class _Planner:
         depth = self._depths(axis, [*written(writes), *wanted], through_others=lines is self.frame.columns)
         moving: set[Digit] = {digit for digit in axis.digits if digit.size > 1}
         inside = [write for write in writes if moving & write.offset.digits]
-        steps: list[Step] = []
+        sweeps: list[tuple[Step, ...]] = []
         own = [access for access in depth if self.claimed.get(access) is axis]
         for phase in range(max(depth.values(), default=0) + 1):
             folds = [access for access in own if depth[access] == phase + 1]
             ready = [write for write in inside if max(depth[access] for access in written([write])) == phase]
             if folds or ready:
-                inner = body(ready, [need for fold in folds for need in self.reads[fold]])
-                steps.append(Sweep(axis, inner, tuple(folds), self._scratch(axis, folds)))
+                sweeps.append(self._sweep(axis, body(ready, [x for fold in folds for x in self.reads[fold]]), folds))
         outside = body([write for write in writes if write not in inside], [])
-        last = steps[-1] if steps else None
-        if outside and isinstance(last, Sweep) and not last.folds and any(x.offset.lookups for x in self.reads):
+        if outside and ready and any(x.offset.lookups for x in self.reads):
             # What is gathered from a row is taken first, so that the last sweep can write over the row.
-            return (*steps[:-1], *outside, Barrier(), last)
-        return (*steps, *outside)
+            sweeps.insert(-1, (*outside, Barrier(self.frame.threads)))
+        else:
+            sweeps.append(outside)
+        return tuple(step for sweep in sweeps for step in sweep)
+
+    def _sweep(self, axis: Axis, steps: Sequence[Step], folds: Sequence[Access]) -> tuple[Step, ...]:
+        """Go along the axis, taking the steps and folding."""
+        totals = [Total(fold, starts_at_initial=not axis.at_level(Level.THREAD)) for fold in folds]
+        trip = (*steps, *(Accumulate(total, axis) for total in totals))
+        return *map(Clear, totals), *along(axis, trip), *reduce_and_take(totals, axis, self.frame.threads)
 
     def _depths(self, axis: Axis, roots: Sequence[Access], through_others: bool) -> dict[Access, int]:
         """How many folds along the axis, one after another, each element waits for."""
@@ -223,11 +231,3 @@ class _Planner:
         for access in post_order(roots, needs.__getitem__):
             depth[access] = max(map(depth.__getitem__, needs[access]), default=0) + (access in own)
         return depth
-
-    def _scratch(self, axis: Axis, folds: Sequence[Access]) -> int:
-        start = self.shared_bytes
-        if any(digit.stride * digit.size > WARP_SIZE for digit in axis.at_level(Level.THREAD)):
-            for fold in folds:
-                slots = extents(fold.at)[0] * self.frame.threads
-                self.shared_bytes += slots * sum(dtype.bytes for dtype in accumulator_types(fold.node))
-        return start

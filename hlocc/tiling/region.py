@@ -13,8 +13,8 @@ from hlocc.ir.attrs import Dims
 from hlocc.ir.graph import Instruction, post_order
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import operation_key
+from hlocc.kernel.steps import Write
 from hlocc.support.frozen import frozen
-from hlocc.tiling.schedule import Write
 
 
 def node_key(node: Instruction) -> Hashable:

@@ -8,11 +8,12 @@ from hlocc.index.digits import ceil_div, power_of_two_above
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
+from hlocc.kernel.steps import Write, along
 from hlocc.options import Options
 from hlocc.tiling.ffts import plan_transform, transform_capacity, transform_share
 from hlocc.tiling.lines import RESIDENT_BYTES, Lines, Resident, Team, element_bytes, power_of_two_below
 from hlocc.tiling.region import Piece, Region
-from hlocc.tiling.schedule import Part, Refusal, Sweep, Write
+from hlocc.tiling.schedule import Part, Refusal
 from hlocc.tiling.sorts import plan_network, sort_capacity, sort_share
 from hlocc.tiling.trace import trace, written
 
@@ -20,7 +21,7 @@ from hlocc.tiling.trace import trace, written
 class Algorithm(NamedTuple):
     capacity: Callable[[Instruction], int]  # Slots for one line.
     share: Callable[[Instruction], int]  # Elements for one thread.
-    plan: Callable[[Instruction, Team, int], Resident]
+    plan: Callable[[Instruction, Team], Resident]
 
 
 ALGORITHMS = {
@@ -36,11 +37,7 @@ def plan_residents(region: Region, pieces: Sequence[Piece], options: Options) ->
     if not any(node.op in ALGORITHMS for node in region.nodes) or not (nodes := residents_behind(pieces)):
         return None
     team = _team(nodes)
-    steps: dict[Instruction, Resident] = {}
-    end = 0
-    for node in nodes:
-        steps[node] = ALGORITHMS[node.op].plan(node, team, end)
-        end = steps[node].end
+    steps = {node: ALGORITHMS[node.op].plan(node, team) for node in nodes}
 
     def claim(access: Access) -> list[Access] | None:
         if access.node not in steps:
@@ -58,10 +55,10 @@ def plan_residents(region: Region, pieces: Sequence[Piece], options: Options) ->
     reads = trace(region, written(write for group in writes.values() for write in group), claim)
     if unread := set(steps) - {access.node for access in reads}:
         raise Refusal(f"nothing reads '{min(node.name for node in unread)}'")
-    sweeps = [Sweep(team.walk(length), tuple(group)) for length, group in writes.items()]
+    sweeps = [step for length, group in writes.items() for step in along(team.walk(length), group)]
     kind = " and ".join(dict.fromkeys(str(node.op) for node in nodes))
     instructions = sum(step.instructions for step in steps.values())
-    return Part(kind, team.blocks, team.threads, (*steps.values(), *sweeps), reads, end, instructions=instructions)
+    return Part(kind, team.blocks, team.threads, (*steps.values(), *sweeps), reads, instructions=instructions)
 
 
 def _team(nodes: Sequence[Instruction]) -> Team:

@@ -9,6 +9,8 @@ from hlocc.index.moves import Access
 from hlocc.ir.attrs import Scan
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
+from hlocc.kernel.steps import Custom, Step, Write
+from hlocc.kernel.storage import Buffer
 from hlocc.options import Options
 from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE, Target
@@ -16,7 +18,7 @@ from hlocc.tiling.cost import instructions_of
 from hlocc.tiling.lines import Lines, Team, element_bytes, power_of_two_below
 from hlocc.tiling.loops import THREADS, vector_width
 from hlocc.tiling.region import Piece, Region
-from hlocc.tiling.schedule import Part, Refusal, Step, Write
+from hlocc.tiling.schedule import Part, Refusal
 from hlocc.tiling.trace import trace, written
 
 HELD_BYTES = 64
@@ -71,12 +73,21 @@ class Stretches:
 
 
 @frozen
-class Prefixes(Step):
+class Prefixes(Custom):
     node: Instruction
     stretches: Stretches
     at: Index
     wanted: tuple[Access, ...]  # The scan at that index, in each spelling that the writes use.
     writes: tuple[Write, ...]
+    buffers: tuple[Buffer, ...]  # For the warps' totals.
+
+    @property
+    def title(self) -> str:
+        return f"scan {self.node.name}"
+
+    @property
+    def stores(self) -> Sequence[Buffer]:
+        return self.buffers
 
     @property
     def inner(self) -> tuple[Step, ...]:
@@ -120,8 +131,8 @@ def _plan(region: Region, node: Instruction, pieces: Sequence[Piece], options: O
 
     writes = tuple(team.write(piece, position) for piece in pieces)
     reads = trace(region, written(writes), claim)
-    step = Prefixes(node, stretches, at, tuple(wanted), writes)
+    buffers = tuple(Buffer(f"{node.name}.{i}", x.shape.dtype, stretches.slots) for i, x in enumerate(scanned(node)))
+    step = Prefixes(node, stretches, at, tuple(wanted), writes, buffers)
     folds = stretches.lanes_in_warp.bit_length() + stretches.warps + stretches.element.size
     instructions = stretches.stretch.size * stretches.run.size * folds * (instructions_of(node) + 1)
-    shared_bytes = stretches.slots * element_bytes(scanned(node))
-    return Part("scan", team.blocks, team.threads, (step,), reads, shared_bytes, instructions=instructions)
+    return Part("scan", team.blocks, team.threads, (step,), reads, instructions=instructions)

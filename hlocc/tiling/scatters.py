@@ -14,11 +14,13 @@ from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import reducer_op
+from hlocc.kernel.steps import Custom, Step, Write
+from hlocc.kernel.storage import VECTOR_BYTES
 from hlocc.options import Options
 from hlocc.support.frozen import frozen
-from hlocc.tiling.loops import THREADS, VECTOR_BYTES
+from hlocc.tiling.loops import THREADS
 from hlocc.tiling.region import Piece, Region
-from hlocc.tiling.schedule import Part, Refusal, Step, Write
+from hlocc.tiling.schedule import Part, Refusal
 from hlocc.tiling.trace import trace
 
 ATOMICS = {Op.ADD: "add", Op.MINIMUM: "min", Op.MAXIMUM: "max", Op.AND: "and", Op.OR: "or", Op.XOR: "xor"}
@@ -31,12 +33,16 @@ class Method(Enum):
 
 
 @frozen
-class Update(Step):
+class Update(Custom):
     node: Instruction
     method: Method
     at: Index  # In the updates.
     writes: dict[int, Write]  # By the position of the array among the scatter's results.
     later: Digit  # For RUNS: how many rows past its own a thread has got.
+
+    @property
+    def title(self) -> str:
+        return f"scatter {self.node.name}, {self.method.name.lower()}"
 
     @property
     def inner(self) -> tuple[Step, ...]:

@@ -1,18 +1,16 @@
-"""A kernel as data: the steps that each block takes, at symbolic indices.
-
-Steps say only what crosses threads or reaches memory. Everything else is computed on demand by the thread that needs
-it, so any schedule gives right answers, and a poor one is merely slow.
-"""
+"""A planned kernel: parts that run side by side, each a list of steps of the kernel language."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from hlocc.index.expr import Expr
-from hlocc.index.folds import Axis
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction
+from hlocc.kernel.allocate import SharedMemory, allocate
+from hlocc.kernel.lower import lowerings
+from hlocc.kernel.printer import INDENT, format_memory, format_steps
+from hlocc.kernel.steps import Steps, When, Write, flattened, steps_of
 from hlocc.support.frozen import frozen
+from hlocc.tiling.products.problem import Tiling
 
 Reads = dict[Access, list[Access]]  # Each element that a thread computes or loads, and those it needs for that.
 
@@ -21,82 +19,45 @@ class Refusal(Exception):
     """Why some instructions cannot be one kernel, in words that a user can act on."""
 
 
-class Step:
-    """Each kind of step has an emitter in `hlocc.codegen`."""
-
-    __slots__ = ()
-
-    @property
-    def inner(self) -> tuple["Step", ...]:
-        """The steps that it takes on its way."""
-        return ()
-
-
-@frozen
-class Write(Step):
-    """Store an element where its guards hold. Of consecutive writes, all values are computed before any is stored."""
-
-    output: int
-    value: Access
-    offset: Expr
-
-
-@frozen
-class Sweep(Step):
-    """Go along an axis, taking some steps and folding some reductions, whose results are known from then on."""
-
-    axis: Axis
-    steps: tuple[Step, ...]
-    folds: tuple[Access, ...] = ()
-    scratch: int = 0  # Where in shared memory the warps meet.
-
-    @property
-    def inner(self) -> tuple[Step, ...]:
-        return self.steps
-
-
-@frozen
-class Stash(Step):
-    """Put an element in shared memory, `slot` elements past the byte address `base`."""
-
-    value: Access
-    base: int
-    slot: Expr
-
-
-@frozen
-class Fetch(Step):
-    """Take an element from shared memory, so that it is known from then on."""
-
-    value: Access
-    base: int
-    slot: Expr
-
-
-@frozen
-class Barrier(Step):
-    """Wait for all threads of the block."""
-
-
-@frozen(eq=False)
+@frozen(eq=False, slots=False)
 class Part:
-    """Blocks that compute some of a kernel's outputs. A kernel's parts run side by side."""
+    """Blocks that compute some of a kernel's outputs."""
 
-    kind: str  # For people: "loop", "row reduction", ...
+    title: str  # Only for people: "loop", "row reduction", ...
     blocks: int
-    threads: int
-    steps: tuple[Step, ...]
+    threads: int  # That take the steps. Roles that the passes split off get more.
+    steps: Steps  # As planned, with no waits.
     reads: Reads
-    shared_bytes: int = 0
-    tensor_us: float = 0  # How long one block keeps a multiprocessor's tensor cores busy.
-    pipelined: bool = False  # Whether its loops load ahead.
+    tiling: Tiling | None = None  # If it uses tensor cores.
     instructions: int = 0  # What each thread executes that `reads` does not show.
     resident: int | None = None  # If given, at most so many blocks are launched, and its steps loop over the rest.
-    finishers: int = 0  # If any, these threads alone do what `reads` shows, while others feed the tensor cores.
 
     @property
     def grid(self) -> int:
         return min(self.blocks, self.resident or self.blocks)
+
+    @property
+    def block_threads(self) -> int:
+        return self.tiling.tiles.block_threads if self.tiling else self.threads
+
+    @cached_property
+    def memory(self) -> SharedMemory:
+        return allocate(self.steps)
+
+    @cached_property
+    def writes(self) -> list[Write]:
+        return steps_of(Write, self.steps)
+
+    @property
+    def only_writes(self) -> bool:
+        """Whether each thread works alone, so that any size of block would do."""
+        return all(isinstance(step, Write | When) for step in flattened(self.steps))
+
+    @cached_property
+    def lowered(self) -> Steps:
+        """The steps that are emitted."""
+        *_, (_, steps) = lowerings(self.steps, self.threads, self.memory)
+        return steps
 
 
 @frozen(slots=False)
@@ -110,11 +71,11 @@ class Schedule:
 
     @property
     def threads(self) -> int:
-        return self.parts[0].threads
+        return self.parts[0].block_threads
 
     @property
     def shared_bytes(self) -> int:
-        return max(part.shared_bytes for part in self.parts)
+        return max(part.memory.bytes for part in self.parts)
 
     @cached_property
     def readers(self) -> dict[Instruction, list[tuple[Part, Access]]]:
@@ -129,17 +90,18 @@ class Schedule:
         """By output."""
         writers = defaultdict(list)
         for part in self.parts:
-            for write in writes_of(part):
+            for write in part.writes:
                 writers[write.output].append((part, write))
         return writers
 
 
-def flattened(steps: Iterable[Step]) -> Iterator[Step]:
-    """The steps in the order in which they finish."""
-    for step in steps:
-        yield from flattened(step.inner)
-        yield step
-
-
-def writes_of(part: Part) -> list[Write]:
-    return [step for step in flattened(part.steps) if isinstance(step, Write)]
+def format_schedule(name: str, schedule: Schedule) -> str:
+    """The text of `--emit schedule`, for one kernel."""
+    sizes = f"{schedule.blocks} blocks of {schedule.threads} threads, {schedule.shared_bytes} bytes of shared memory"
+    lines = [f"kernel {name}: {sizes}"]
+    for part in schedule.parts:
+        lines.append(
+            f"{INDENT}part {part.title}, {part.blocks} blocks{f', {part.tiling.tiles}' if part.tiling else ''}:"
+        )
+        lines += [2 * INDENT + line for line in (*format_memory(part.memory), *format_steps(part.lowered))]
+    return "\n".join(lines) + "\n"

@@ -6,7 +6,16 @@ from hlocc.ir.graph import Instruction
 from hlocc.ir.queries import is_marked
 from hlocc.support.frozen import frozen
 from hlocc.tiling.cost import instructions_of
-from hlocc.tiling.lines import MOST_THREADS, RESIDENT_BYTES, Lines, Resident, Team, element_bytes, power_of_two_below
+from hlocc.tiling.lines import (
+    MOST_THREADS,
+    RESIDENT_BYTES,
+    Lines,
+    Resident,
+    Team,
+    element_bytes,
+    line_buffers,
+    power_of_two_below,
+)
 from hlocc.tiling.schedule import Refusal
 
 BITONIC = "bitonic"  # Marks a sort whose lines rise and then fall, or a rotation of that. One merge sorts them.
@@ -36,7 +45,7 @@ def sort_share(node: Instruction) -> int:
     return min(wanted, fitting, capacity, 16)
 
 
-def plan_network(node: Instruction, team: Team, base: int) -> Network:
+def plan_network(node: Instruction, team: Team) -> Network:
     if node.attrs_as(Sort).is_stable:
         raise Refusal(f"'{node.name}' is stable, so its comparator must be made to break ties first")
     capacity, merges_only = sort_capacity(node), is_marked(node, BITONIC)
@@ -46,4 +55,5 @@ def plan_network(node: Instruction, team: Team, base: int) -> Network:
     exchange = instructions_of(node) + element_bytes(node.operands) // 2
     instructions = stages * ceil_div(capacity // 2, team.lane.size) * exchange
     source = team.walk(Lines.of(node).length).position
-    return Network(node, team, base, capacity, held.bit_length() - 1, source, instructions, held, merges_only)
+    buffers = line_buffers(node, team, capacity)
+    return Network(node, team, buffers, capacity, held.bit_length() - 1, source, instructions, held, merges_only)

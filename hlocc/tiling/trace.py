@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterable
 
 from hlocc.index.expr import Index, Level, Term, digits_of
-from hlocc.index.folds import FOLDS, Axis, fold_accesses, initial_values, serial_axis
+from hlocc.index.folds import FOLDS, Axis, fold_needs, serial_axis
 from hlocc.index.moves import Access, alternatives
 from hlocc.ir.ops import Kind, Op
+from hlocc.kernel.steps import Write
 from hlocc.support.memo import memo
 from hlocc.tiling.region import Region
-from hlocc.tiling.schedule import Reads, Refusal, Write
+from hlocc.tiling.schedule import Reads, Refusal
 
 MAX_INDICES_PER_NODE = 8  # On average. Stencils of stencils would grow without bound.
 MAX_INDEX_DEPTH = 128  # Simplifying an index recurses, and each reshape of a transpose can nest it deeper.
@@ -66,18 +67,9 @@ def own_axis(region: Region, fold: Access) -> Axis:
     return serial_axis(fold.node, fold.at, f"fold{region.position[fold.node]}")
 
 
-def fold_needs(fold: Access, axis: Axis) -> list[Access]:
-    node, at, _ = fold
-    return fold_accesses(node, at, axis.position) + [Access(initial, ()) for initial in initial_values(node)]
-
-
 def written(writes: Iterable[Write]) -> list[Access]:
     """What the writes need: their values, and the data that decides where they go."""
-    return [
-        access
-        for write in writes
-        for access in (write.value.element, *(Access(lookup.node, lookup.at) for lookup in write.offset.lookups))
-    ]
+    return [access for write in writes for access in write.needs]
 
 
 @memo

@@ -9,11 +9,13 @@ from hlocc.index.moves import Access, reshaped
 from hlocc.ir.attrs import Dims
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
+from hlocc.kernel.steps import Fetch, Stage
+from hlocc.kernel.storage import Buffer
 from hlocc.options import Options
 from hlocc.support.frozen import frozen
 from hlocc.tiling.loops import THREADS, vector_width
 from hlocc.tiling.region import Piece, Region
-from hlocc.tiling.schedule import Barrier, Fetch, Part, Stash
+from hlocc.tiling.schedule import Part
 from hlocc.tiling.trace import trace, written
 
 SHORTEST_SIDE = 8  # Of a tile that is worth staging. The cache serves narrower ones as well.
@@ -83,34 +85,32 @@ def plan_transpose(region: Region, pieces: Sequence[Piece], options: Options) ->
             inside[rows] // 32 + inside[columns] // 32
         ) * 4
 
-    (source, stash_slot), (result, fetch_slot) = layout("in", columns, rows), layout("out", rows, columns)
+    (source, stage_slot), (result, fetch_slot) = layout("in", columns, rows), layout("out", rows, columns)
     writes = tuple(
         piece.write(shuffle.after(result, piece.node), guards_of(result))
         if alike.intersection(region.behind([piece.node]))
         else piece.write(shuffle.before(source, piece.node), guards_of(source))
         for piece in pieces
     )
-    stashes: list[Stash] = []
+    stages: list[Stage] = []
     fetches: list[Fetch] = []
-    shared_bytes = 0
 
     def claim(access: Access) -> list[Access] | None:
-        nonlocal shared_bytes
         node = access.node
         if node not in alike or access.at != shuffle.after(result, node):
             return None
         operand = Access(node.operands[0], shuffle.before(source, node.operands[0]))
         spacing = _slot_bytes(node) // node.shape.dtype.bytes
-        stashes.append(Stash(operand, shared_bytes, stash_slot * spacing))
-        fetches.append(Fetch(access, shared_bytes, fetch_slot * spacing))
-        shared_bytes += ceil_div((stash_slot.hi + 1) * _slot_bytes(node), 16) * 16
+        buffer = Buffer(node.name, node.shape.dtype, (stage_slot.hi + 1) * spacing)
+        stages.append(Stage(operand, buffer, stage_slot * spacing))
+        fetches.append(Fetch(access, buffer, fetch_slot * spacing))
         return [operand]
 
     reads = trace(region, written(writes), claim)
-    if not stashes:
+    if not stages:
         return None
-    steps = (*stashes, Barrier(), *fetches, *writes)
-    return Part("transpose", math.prod(block.size for block in blocks), THREADS, steps, reads, shared_bytes)
+    steps = (*stages, *fetches, *writes)
+    return Part("transpose", math.prod(block.size for block in blocks), THREADS, steps, reads)
 
 
 def _slot_bytes(node: Instruction) -> int:

@@ -1,20 +1,23 @@
 """What a tuning record can say of a fusion: its name there, and the choices that it has."""
 
 import hashlib
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from hlocc.ir.graph import Instruction, post_order
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.text.attributes import write_attributes
-from hlocc.options import Options
+from hlocc.options import TIMED, Options
 from hlocc.tiling.precision import tensor_type
-from hlocc.tiling.products import Product
+from hlocc.tiling.products.problem import Tiling
+from hlocc.tiling.products.tiles import ranked_tiles
 from hlocc.tiling.region import Region
-from hlocc.tiling.schedule import Schedule, flattened
-from hlocc.tiling.tiles import ranked_tiles
+from hlocc.tiling.schedule import Schedule
 
 KEY_DIGITS = 24
+RESULT_DIMS = re.compile(r"\w+\[([1-9]\d{0,17}(?:,[1-9]\d{0,17}){0,63})\]")
 LIBRARY = "cublas"  # The choice of calling cuBLASLt. Any other is the text of a tiling.
 
 
@@ -44,14 +47,24 @@ def fusion_key(fusion: Instruction, options: Options) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:KEY_DIGITS]
 
 
+def summary(product: Instruction) -> str:
+    """Records hold this too."""
+    return f"{product.shape} {product.op}({', '.join(str(operand.shape) for operand in product.operands)})"
+
+
+def timed_products(options: Options) -> dict[str, int]:
+    """The summaries that the record has, each with the size of its result."""
+    results = {text: RESULT_DIMS.match(text) for text, choice in options.tuned if choice == TIMED}
+    return {text: math.prod(map(int, found[1].split(","))) for text, found in results.items() if found}
+
+
 def recorded_choice(fusion: Instruction, options: Options) -> str | None:
     return dict(options.tuned).get(fusion_key(fusion, options)) if options.tuned and contractions(fusion) else None
 
 
-def products_of(schedule: Schedule) -> list[Product]:
+def products_of(schedule: Schedule) -> list[Tiling]:
     """Those that may be tiled anew. Whether an update is safe in place depends on the tiling."""
-    steps = [] if schedule.in_place else [step for part in schedule.parts for step in flattened(part.steps)]
-    return [step for step in steps if isinstance(step, Product)]
+    return [part.tiling for part in schedule.parts if part.tiling and not schedule.in_place]
 
 
 def tilings(schedule: Schedule, options: Options) -> list[str]:

@@ -14,7 +14,7 @@ from hlocc.ir.graph import Instruction, Module
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import CUBLAS, is_marked
 from hlocc.lowering.launches import launching
-from hlocc.options import Options
+from hlocc.options import TIMED, Options
 from hlocc.passes.fusion import WRAP
 from hlocc.passes.gemms import TUNED_CUBLAS, can_split_off_gemm
 from hlocc.program.signature import parameter_specs
@@ -22,6 +22,7 @@ from hlocc.program.tuning import Entry
 from hlocc.runtime.cuda.driver import GpuFault
 from hlocc.runtime.cuda.gpus import Gpu
 from hlocc.support.frozen import frozen
+from hlocc.tiling import tuning
 from hlocc.tiling.plan import plan_fusion
 from hlocc.tiling.tuning import LIBRARY, contractions, fusion_key, products_of, tilings
 from hlocc.tools.inputs import seeded_inputs
@@ -50,7 +51,8 @@ class Tuner:
 
     def tune(self, module: Module) -> Iterator[Entry]:
         """An entry for each distinct fusion, as soon as it is timed."""
-        untuned, known = replace(self.options, tuned=()), dict(self.options.tuned)
+        known = dict(self.options.tuned)
+        untuned = replace(self.options, tuned=tuple(pair for pair in known.items() if pair[1] == TIMED))
         launches = launching(Compilation(module, untuned, progress=self.progress).optimised.entry)
         fusions = [node for node, _ in launches if node.op is Op.FUSION and not is_marked(node, CUBLAS)]
         distinct = {fusion_key(fusion, untuned): fusion for fusion in fusions if contractions(fusion)}
@@ -72,7 +74,7 @@ class Tuner:
             return fusion.replace(operands=operands, after=())
 
         module = Module("tuning", build.computation("main", [x.shape for x in fusion.operands], alone))
-        arrays, summary = _signed_inputs(module), _summary(fusion)
+        arrays, summary = _signed_inputs(module), tuning.summary(contractions(fusion)[0])
         seen: set[str] = set()
 
         def timed(choice: str) -> Timing | None:
@@ -117,8 +119,3 @@ def _signed_inputs(module: Module) -> list[Array]:
         else array
         for spec, array in zip(specs, seeded_inputs(specs, 0))
     ]
-
-
-def _summary(fusion: Instruction) -> str:
-    product = contractions(fusion)[0]
-    return f"{product.shape} {product.op}({', '.join(str(operand.shape) for operand in product.operands)})"

@@ -11,11 +11,18 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from hlocc.support.frozen import frozen
-from hlocc.tiling.cost import _overlapped as overlapped
+from hlocc.tiling.cost import overlapped
 from scripts.gpu_kit.cases import PASSED
 from scripts.gpu_kit.journal import RESULTS, Journal, Result
 
 RESOURCES = ("memory_us", "cache_us", "arithmetic_us", "tensor_us", "latency_us")
+CONSTANTS = {  # What to change in `cost.py` or `target.py` when a resource's time is to be scaled.
+    "memory_us": "divide Target.bytes_per_us",
+    "cache_us": "divide L2_SPEEDUP and TILE_L2_SPEEDUP",
+    "arithmetic_us": "divide Target.scalar_flops_per_us",
+    "tensor_us": "divide Target.tensor_flops_per_us",
+    "latency_us": "multiply LOAD_LATENCY_US and DEPENDENT_INSTRUCTION_US",
+}
 WORST_SHOWN = 10
 
 
@@ -39,9 +46,9 @@ class Fit:
 
 
 def combined(times: Mapping[str, Any]) -> float:
-    """As `cost.estimate` combines the resources of a kernel of one part."""
+    """As `cost.price` combines the resources of a kernel of one part."""
     *throughputs, latency = (times[name] for name in RESOURCES)
-    return overlapped(overlapped(*throughputs), latency)
+    return overlapped([overlapped(throughputs), latency])
 
 
 def samples_of(results: Iterable[Result]) -> list[Sample]:
@@ -75,7 +82,8 @@ def describe(samples: Sequence[Sample]) -> list[str]:
     lines = [f"launch overhead: {found.launch_us:.2f} us, from {samples[0].estimate['launch_us']:.2f}"]
     for name in RESOURCES:
         leading = sum(max(RESOURCES, key=sample.estimate.__getitem__) == name for sample in samples)
-        lines.append(f"{name}: times {found.scales[name]:.3f} (the largest term of {leading} launches)")
+        scale = f"times {found.scales[name]:.3f} (the largest term of {leading} launches)"
+        lines.append(f"{name}: {scale}; {CONSTANTS[name]} by that")
     measured = np.array([sample.us for sample in samples])
     before = np.array([sample.estimate["us"] for sample in samples]) / measured - 1
     after = np.array([found.predict(sample.estimate) for sample in samples]) / measured - 1

@@ -70,7 +70,7 @@ def launch_terms(compilation: Compilation) -> list[Figures]:
         if node in kernels:
             plan = plan_alike(node, options)
             estimate = cost.estimate(plan.region, plan.schedule, options.target)
-            launch["kind"] = "+".join(dict.fromkeys(part.kind for part in plan.schedule.parts))
+            launch["kind"] = "+".join(dict.fromkeys(part.title for part in plan.schedule.parts))
             launch["estimate"] = asdict(estimate) | {"bound": estimate.bound, "launch_us": cost.LAUNCH_US}
         launches.append(launch)
     return launches

@@ -39,7 +39,7 @@ def test_the_peak_of_a_chain_of_products():
       wide = f32[1024,4096] dot(x, up), {MATMUL}, metadata={{source_file="m.py" source_line=1}}
       narrow = f32[1024,1024] dot(wide, down), {MATMUL}, metadata={{source_file="m.py" source_line=1}}
       ROOT y = f32[1024,1024] dot(narrow, x), {MATMUL}""")
-    memory = explained(text).memory
+    memory = explained(text, disabled_passes=("split-folds",)).memory
     assert [size // MIB for size in memory.live_bytes] == [36 + 16, 36 + 16 + 4, 36 + 4 + 4]
     assert [(buffer.name, buffer.role) for buffer in memory.at_peak[2:]] == [
         ("wide", "temporary"),

@@ -50,7 +50,7 @@ class Outcome:
     @property
     def kinds(self):
         """Of each kernel's parts."""
-        return ["+".join(part.kind for part in schedule.parts) for schedule in self.schedules]
+        return ["+".join(part.title for part in schedule.parts) for schedule in self.schedules]
 
     @property
     def ptx(self):

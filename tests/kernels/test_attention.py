@@ -1,7 +1,6 @@
 """Attention in many spellings, run under the sanitizer and compared with the reference in f32."""
 
 import itertools
-import math
 import re
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from tests.kernels.test_hopper import needs_nvdisasm, sass_of
 from tests.support import graph_of, needs_ptxas
 
 CASES = Path(__file__).with_name("attention")
-TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 8e-3}  # The last is TF32's, with truncated operands.
+TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 8e-3}  # The last is TF32's.
 
 
 def source(name):
@@ -70,7 +69,7 @@ def check(text, *last, **options):
 
 
 def attentions(outcome):
-    return [part for schedule in outcome.schedules for part in schedule.parts if part.kind == "attention"]
+    return [part for schedule in outcome.schedules for part in schedule.parts if part.title == "attention"]
 
 
 def resized(name, **sizes):
@@ -113,10 +112,10 @@ def test_full_size_kernels_use_the_tensor_cores_and_do_not_spill(arch, instructi
         ("backward", "sm_80", 3),
         ("backward", "sm_90a", 3),
         ("backward_grouped", "sm_90a", 3),
-        ("backward_dropout", "sm_86", 4),
-        ("dropout", "sm_90a", 2),
-        ("difference", "sm_80", 2),
-        ("through_logarithm", "sm_80", 2),
+        ("backward_dropout", "sm_86", 3),
+        ("dropout", "sm_90a", 1),
+        ("difference", "sm_80", 1),
+        ("through_logarithm", "sm_80", 1),
         ("over_queries", "sm_80", 2),  # Its dot does not fold the softmax's axis, so it must wait for the sums.
     ],
 )
@@ -124,7 +123,8 @@ def test_scores_are_recomputed_and_never_written(name, arch, kernels):
     outcome = check(source(name), arch=arch)
     parts = attentions(outcome)
     assert len(parts) == kernels
-    scores = math.prod(parts[0].steps[0].chain.dims)
+    problem = parts[0].tiling.problem
+    scores = problem.batch * problem.m * problem.n
     assert all(array.size < scores for launch in outcome.launches for array in launch.shape.arrays())
 
 
@@ -150,7 +150,9 @@ def test_decoding_splits_the_keys(lengths):
 
 
 def test_decoding_reads_only_the_keys_so_far():
-    short, long = (profiled(source("decoding"), (n, n)).total("global_bytes_read") for n in (100, 1040))
+    short, long = (
+        profiled(source("decoding"), (n, n), multiprocessors=1).total("global_bytes_read") for n in (100, 1040)
+    )
     assert short < long / 6
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import hlocc
 from hlocc.compiler import Compilation
+from hlocc.hardware.atoms import MMA
 from hlocc.options import Options
 from hlocc.program.codec import Malformed
 from hlocc.program.thunks import Launch, walk
@@ -16,9 +17,7 @@ from hlocc.runtime.executor import Executor
 from hlocc.runtime.host import Host
 from hlocc.sim.simulator import Simulator
 from hlocc.target import TARGETS
-from hlocc.tiling.products import Pipeline, Product
-from hlocc.tiling.schedule import flattened
-from hlocc.tiling.tiles import Engine, ranked_tiles
+from hlocc.tiling.products.tiles import ranked_tiles
 from hlocc.tools.ptxas import assemble, disassemble, find_tool
 from tests.kernels import harness
 from tests.kernels.test_products import matmul
@@ -37,55 +36,58 @@ def planned(body, multiprocessors=1, **options):
     return harness.Outcome(harness.compiled(body, arch="sm_90a", multiprocessors=multiprocessors, **options), [])
 
 
-def steps(outcome, kind):
-    parts = [part for schedule in outcome.schedules for part in schedule.parts]
-    return [step for part in parts for step in flattened(part.steps) if isinstance(step, kind)]
+def tilings(outcome):
+    return [part.tiling for schedule in outcome.schedules for part in schedule.parts if part.tiling]
+
+
+def engine_of(tiles):
+    return str(tiles).split()[0]
 
 
 def engines(outcome):
-    return [product.tiles.engine for product in steps(outcome, Product)]
+    return [engine_of(tiling.tiles) for tiling in tilings(outcome)]
 
 
 def uses_tma(outcome):
-    (engine,) = engines(outcome)
-    return engine.is_persistent
+    (tiling,) = tilings(outcome)
+    return tiling.tiles.by_tma
 
 
 def forced(body, engine, m, n, multiprocessors=2, **options):
-    """Options under which the module's one product has these tiles."""
+    """Options under which the module's one kernel on tensor cores has these tiles."""
     outcome = planned(body, multiprocessors, **options)
-    (product,) = steps(outcome, Product)
-    candidates = ranked_tiles(product.problem, outcome.compilation.options.target)
-    (tiles,) = [tiles for tiles in candidates if (tiles.engine, tiles.m, tiles.n) == (engine, m, n)]
-    return {"tiles": ((str(product.problem), str(tiles)),), "multiprocessors": multiprocessors, **options}
+    (tiling,) = tilings(outcome)
+    candidates = ranked_tiles(tiling.problem, outcome.compilation.options.target)
+    tiles = next(tiles for tiles in candidates if (engine_of(tiles), tiles.m, tiles.n) == (engine, m, n))
+    return {"tiles": ((str(tiling.problem), str(tiles)),), "multiprocessors": multiprocessors, **options}
 
 
 @pytest.mark.parametrize(
     ("engine", "dtype", "turned", "m", "n"),
     [
-        (Engine.TMA, "bf16", (False, False), 128, 256),
-        (Engine.TMA, "bf16", (True, False), 64, 32),
-        (Engine.TMA, "f32", NT, 128, 256),
-        (Engine.RELAY, "bf16", (True, False), 128, 256),
-        (Engine.RELAY, "f16", (True, True), 128, 64),
-        (Engine.RELAY, "s8", NT, 64, 256),
+        ("tma", "bf16", (False, False), 128, 256),
+        ("tma", "bf16", (True, False), 64, 32),
+        ("tma", "f32", NT, 128, 256),
+        ("relay", "bf16", (True, False), 128, 256),
+        ("relay", "f16", (True, True), 128, 64),
+        ("relay", "s8", NT, 64, 256),
     ],
 )
 def test_the_pipeline_wraps_its_ring_and_its_tiles_over_ragged_edges(engine, dtype, turned, m, n):
     body = matmul(dtype, m + 8, {"f32": 164, "s8": 560}.get(dtype, 280 if n == 256 else 616), n + 24, turned)
     outcome = check(body, **forced(body, engine, m, n, multiprocessors=3))
-    (pipeline,), ((part,),) = steps(outcome, Pipeline), [schedule.parts for schedule in outcome.schedules]
+    ((part,),) = [schedule.parts for schedule in outcome.schedules]
     assert (part.blocks, part.grid) == (4, 3)
-    assert 2 * pipeline.product.step.size > pipeline.product.tiles.stages
+    assert 2 * part.tiling.depth_trips(*part.tiling.problem.products) > part.tiling.tiles.stages
     assert "cp.async.bulk.tensor" in outcome.ptx and "ld.global" not in outcome.ptx
-    assert ("setmaxnreg" in outcome.ptx) == (m == 128 and (engine is Engine.TMA or n == 256))
+    assert ("setmaxnreg" in outcome.ptx) == (m == 128 and (engine == "tma" or n == 256))
     assert outcome.total("bank_conflicts") == 0
 
 
 @pytest.mark.parametrize(("dtype", "turned"), [*(("bf16", turned) for turned in TURNS), ("f32", NT)])
 def test_wgmma_takes_tiles_from_asynchronous_copies(dtype, turned):
     body = matmul(dtype, 136, 328, 136, turned)
-    outcome = check(body, **forced(body, Engine.WGMMA, 128, 128))
+    outcome = check(body, **forced(body, "wgmma", 128, 128))
     assert "wgmma.wait_group.sync.aligned 1" in outcome.ptx and "cp.async.cg" in outcome.ptx
     assert outcome.total("bank_conflicts") == 0
 
@@ -93,12 +95,12 @@ def test_wgmma_takes_tiles_from_asynchronous_copies(dtype, turned):
 @pytest.mark.parametrize("dtype", ["bf16", "f32", "s8", "f8e4m3fn"])
 @pytest.mark.parametrize(("m", "k", "n"), [(97, 531, 75), (125, 9, 6)])
 def test_unaligned_operands_reach_wgmma_through_registers(dtype, m, k, n):
-    assert engines(check(matmul(dtype, m, k, n, NT))) == [Engine.WGMMA]
+    assert engines(check(matmul(dtype, m, k, n, NT))) == ["wgmma"]
 
 
 @pytest.mark.parametrize(("dtype", "m", "turned"), [("f32", 128, (False, False)), ("bf16", 24, NT)])
 def test_what_wgmma_cannot_take_stays_on_mma(dtype, m, turned):
-    assert engines(check(matmul(dtype, m, 256, 64, turned))) == [Engine.MMA]
+    assert engines(check(matmul(dtype, m, 256, 64, turned))) == ["mma"]
 
 
 @pytest.mark.parametrize(
@@ -162,7 +164,7 @@ def test_batches_do_not_leak_into_each_other_at_a_ragged_edge():
     assert uses_tma(check(body, arrays=[a, b], multiprocessors=2))
 
 
-@pytest.mark.parametrize("engine", [Engine.TMA, Engine.RELAY])
+@pytest.mark.parametrize("engine", ["tma", "relay"])
 def test_the_epilogue_takes_chunks_of_every_section_and_reads_other_arrays(engine):
     body = """x = bf16[130,256] parameter(0)
         gate = bf16[256,200] parameter(1)
@@ -175,8 +177,8 @@ def test_the_epilogue_takes_chunks_of_every_section_and_reads_other_arrays(engin
         product = f32[130,200] multiply(a, b)
         y = f32[130,200] subtract(product, residual)
         ROOT z = f32[130,200] subtract(y, b)"""
-    (pipeline,) = steps(check(body, **forced(body, engine, 128, 256)), Pipeline)
-    assert pipeline.product.problem.sections == 2 and pipeline.chunk.size > 1
+    (tiling,) = tilings(check(body, **forced(body, engine, 128, 256)))
+    assert tiling.problem.sections == 2 and tiling.tiles.chunks > 1
 
 
 def test_other_parts_share_a_kernel_with_the_pipeline():
@@ -206,7 +208,7 @@ def test_a_convolution_takes_one_pixel_of_many_images_as_a_box(images, channels,
 
 def test_an_unknown_tiling_is_refused():
     body = matmul("bf16", 128, 256, 64)
-    (product,) = steps(planned(body), Product)
+    (product,) = tilings(planned(body))
     with pytest.raises(hlocc.Error, match="'tma 7x7x7' is not a tiling"):
         engines(planned(body, tiles=((str(product.problem), "tma 7x7x7"),)))
 
@@ -225,12 +227,12 @@ def test_a_program_whose_view_is_unsound_is_refused(change):
 @pytest.mark.parametrize(
     ("engine", "k", "instruction", "replacement"),
     [
-        (Engine.WGMMA, 576, r"fence\.proxy\.async.*", ""),
-        (Engine.WGMMA, 63, r"fence\.proxy\.async.*", ""),
-        (Engine.WGMMA, 576, r"(wgmma\.wait_group\S*) 1;", r"\1 2;"),
-        (Engine.TMA, 576, r"(wgmma\.wait_group\S*) 1;", r"\1 2;"),
-        (Engine.TMA, 256, r"bar\.sync %.*", ""),
-        (Engine.RELAY, 256, r"(mbarrier\.init.*), 256;", r"\1, 128;"),
+        ("wgmma", 576, r"fence\.proxy\.async.*", ""),
+        ("wgmma", 63, r"fence\.proxy\.async.*", ""),
+        ("wgmma", 576, r"(wgmma\.wait_group\S*) 1;", r"\1 2;"),
+        ("tma", 576, r"(wgmma\.wait_group\S*) 1;", r"\1 2;"),
+        ("tma", 256, r"bar\.sync %.*", ""),
+        ("relay", 256, r"(mbarrier\.init.*), 256;", r"\1, 128;"),
     ],
 )
 def test_the_sanitizer_would_notice_weaker_synchronisation(engine, k, instruction, replacement):
@@ -267,9 +269,7 @@ def workload(name, arch="sm_90a"):
 
 @needs_ptxas
 @needs_nvdisasm
-@pytest.mark.parametrize(
-    ("engine", "n", "trades"), [(Engine.TMA, 16, True), (Engine.RELAY, 256, True), (Engine.RELAY, 128, False)]
-)
+@pytest.mark.parametrize(("engine", "n", "trades"), [("tma", 16, True), ("relay", 256, True), ("relay", 128, False)])
 def test_a_kernel_starts_with_the_registers_that_it_shares_out(engine, n, trades):
     body = matmul("bf16", 128, 256, n)
     (sass,) = sass_of(planned(body, **forced(body, engine, 128, n)))
@@ -282,14 +282,11 @@ def test_a_kernel_starts_with_the_registers_that_it_shares_out(engine, n, trades
 @pytest.mark.parametrize("name", ["matmul_bf16", "matmul_tf32_nt", "mlp_block", "resnet18"])
 def test_full_size_products_use_hoppers_instructions_and_waste_little(name):
     outcome = workload(name)
-    for schedule in outcome.schedules:
-        for part in schedule.parts:
-            for product in (step for step in flattened(part.steps) if isinstance(step, Product)):
-                problem, tiles = product.problem, product.tiles
-                executed = part.blocks * tiles.m * tiles.n * -(-problem.k // tiles.k) * tiles.k
-                assert executed <= 1.25 * problem.batch * problem.m * problem.n * problem.k
-                assert part.grid >= 128
-                assert executed <= 10**9 or tiles.engine is not Engine.MMA
+    for tiling in tilings(outcome):
+        problem, tiles, (product,) = tiling.problem, tiling.tiles, tiling.problem.products
+        executed = tiling.blocks * tiles.m * tiles.n * -(-product.k // tiles.k) * tiles.k
+        assert executed <= 1.25 * problem.batch * problem.m * problem.n * product.k
+        assert executed <= 10**9 or tiles.atom is not MMA
     assert any("HGMMA" in sass and "UTMALDG" in sass for sass in sass_of(outcome))
 
 

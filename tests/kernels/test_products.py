@@ -60,7 +60,7 @@ def test_a_byte_widened_inside_the_fusion_forbids_tf32():
         ROOT c = f32[16,32] dot(a, wide), lhs_contracting_dims={1}, rhs_contracting_dims={0}""")
     a, b, wide, c = compilation.module.entry.instructions
     fused, alone = Region((wide, c), (a, b), (c,)), Region((c,), (a, wide), (c,))
-    assert [plan(region, compilation.options).parts[0].kind for region in (fused, alone)] == ["FMA matmul", "matmul"]
+    assert [plan(region, compilation.options).parts[0].title for region in (fused, alone)] == ["FMA matmul", "matmul"]
 
 
 def test_what_lies_past_the_end_of_k_is_zero_even_after_a_prologue():
@@ -158,7 +158,7 @@ def test_a_fold_in_an_operand_is_refused_if_several_tiles_would_repeat_it(column
         ROOT y = dot(pooled, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}""").module
     region = Region.of_nodes(tuple(x for x in module.entry.instructions if x.name not in ("x", "w")))
     with pytest.raises(Refusal, match="'pooled' would be computed again") if is_refused else nullcontext():
-        assert [part.kind for part in plan(region, Options()).parts] == ["matmul"]
+        assert [part.title for part in plan(region, Options()).parts] == ["matmul"]
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])

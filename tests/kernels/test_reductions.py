@@ -154,9 +154,14 @@ def test_a_row_is_overwritten_once_its_label_has_been_gathered(columns):
 @pytest.mark.parametrize(
     ("update", "folded", "last", "in_place"),
     [
-        ("add(x, g)", "multiply(new, x)", "sum", True),
-        ("abs(g)", "multiply(new, x)", "sum", False),  # The fold would load `x` after the store.
-        ("add(x, g)", "multiply(new, new)", "again", False),  # So would the second fold.
+        ("add(x, g)", "multiply(new, x)", "sum", (600, 20000)),
+        ("abs(g)", "multiply(new, x)", "sum", ()),  # The fold would load `x` after the store.
+        (
+            "add(x, g)",
+            "multiply(new, new)",
+            "again",
+            (600,),
+        ),  # So would the second fold, unless registers hold the row.
     ],
 )
 def test_an_update_that_is_also_folded_takes_its_inputs_place(columns, update, folded, last, in_place):
@@ -178,7 +183,7 @@ def test_an_update_that_is_also_folded_takes_its_inputs_place(columns, update, f
     )
     assert outcome.kinds == ["loop", "row reduction"]
     launch = outcome.compilation.plan.thunks[-1]
-    assert bool(set(launch.reads) & set(launch.writes)) == in_place
+    assert bool(set(launch.reads) & set(launch.writes)) == (columns in in_place)
 
 
 def test_a_column_output_waits_for_a_row_fold_of_the_array_that_it_overwrites():

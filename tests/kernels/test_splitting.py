@@ -5,7 +5,7 @@ from tests.kernels.harness import check
 
 def split(body):
     outcome = check(body)
-    first, last = outcome.launches
+    *_, first, last = outcome.launches  # Operands that need padding may be worth a launch of their own.
     assert first.shape.size >= 2 * last.shape.size
     return outcome
 
@@ -53,4 +53,4 @@ def test_convolutions_with_few_results(image, kernel, result, attributes, kind):
     outcome = split(f"""x = f32[{image}] parameter(0)
         w = f32[{kernel}] parameter(1)
         ROOT y = f32[{result}] convolution(x, w), window={{size=16x16 pad=1_1x1_1}}, {attributes}""")
-    assert outcome.kinds[0] == kind
+    assert outcome.kinds[-2] == kind

@@ -125,3 +125,8 @@ def erf(x: Value) -> Value:
     exponent = polynomial(at_most(size, ERF_IS_ONE[x.dtype]) - 1, ERFC)
     complement = approximate("ex2", exponent) if x.dtype is DType.F32 else exp2(exponent)
     return (size < 1).select(near, copysign(1 - complement, x))
+
+
+def quick_exp(x: Value) -> Value:
+    """For the weights of a softmax. Its error grows with the argument, to 63 ulps, and it flushes subnormals."""
+    return approximate("ex2", x * LOG2E)

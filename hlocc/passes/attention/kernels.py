@@ -3,27 +3,29 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
+from hlocc.hardware.atoms import SQUARE
 from hlocc.index.digits import ceil_div
 from hlocc.ir import build
 from hlocc.ir.attrs import Dot, Fusion
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, post_order
 from hlocc.ir.ops import Kind, Op
-from hlocc.ir.queries import SEED, marked, scalar_constant
+from hlocc.ir.queries import SEED, SOFTMAX, marked, scalar_constant
 from hlocc.options import Options
 from hlocc.passes.attention.axes import Labelled, Mismatch, Order, Product, among, grouped, size_of, without
 from hlocc.passes.attention.scores import VIEWS, Scores, Sink
 from hlocc.support.frozen import frozen
 from hlocc.target import Target
-from hlocc.tiling.attention.chain import MIXING, SCORING
-from hlocc.tiling.attention.tiles import MOST_ROWS
+from hlocc.tiling.cost import SCHEDULERS
 from hlocc.tiling.plan import plan_alike
 from hlocc.tiling.schedule import Refusal
-from hlocc.tiling.tiles import BUSY_SHARE
+
+SCORING = Dot((0,), (2,), (0,), (2,))  # [batch, row, depth] by [batch, column, depth]
+MIXING = Dot((0,), (2,), (0,), (1,))  # [batch, row, column] by [batch, column, width]
+MOST_ROWS = 128  # Of a block.
 
 LONGEST_MASK = 48  # Instructions that are copied into each kernel. Random numbers take more.
 SHORTEST_PART = 256  # Of the columns, when they are split.
-SPLIT_WAVES = 4  # Decoding's blocks have one warp, so a multiprocessor needs several.
 
 
 @frozen
@@ -51,11 +53,9 @@ class Roles:
         return Roles(without(scores.order, rows + columns), rows, columns)
 
     def split(self, target: Target) -> "Roles":
-        """With the columns in equal parts, if there would be too few blocks otherwise."""
-        blocks, length = size_of(self.batch) * ceil_div(size_of(self.rows), MOST_ROWS // 2), size_of(self.columns)
-        if blocks >= BUSY_SHARE * target.multiprocessors:
-            return self
-        most = min(ceil_div(SPLIT_WAVES * target.multiprocessors, blocks), length // SHORTEST_PART)
+        """With the columns in equal parts, if there would be too few warps for all the tensor cores otherwise."""
+        warps, length = size_of(self.batch) * ceil_div(size_of(self.rows), SQUARE), size_of(self.columns)
+        most = min(SCHEDULERS * target.multiprocessors // warps, length // SHORTEST_PART)
         count = max((n for n in range(1, most + 1) if self.columns[0].size % n == 0), default=1)
         parts, columns = grouped(self.columns, (count, length // count))
         return Roles(self.batch + parts, self.rows, columns, parts)
@@ -126,6 +126,8 @@ class KernelWriter:
                 op, others = (sides[node][0], [sides[node][1]]) if node in sides else (node.op, scores.sides(node))
                 operands = [values[x] if x in scores.arrays else self.side(others.pop(0)) for x in node.operands]
                 values[node] = build.elementwise(op, *operands, attrs=node.attrs)
+                if op is Op.EXP:
+                    values[node] = marked(values[node], SOFTMAX)
             build.inherit(values[node], node)
         return values[term]
 
@@ -150,7 +152,7 @@ class KernelWriter:
             schedule = plan_alike(fusion, options).schedule
         except Refusal:
             raise Mismatch from None
-        if any(part.kind != "attention" for part in schedule.parts):
+        if not all(part.tiling and part.tiling.problem.span for part in schedule.parts):
             raise Mismatch
         return build.elements(marked(fusion, SEED))
 

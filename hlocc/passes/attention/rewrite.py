@@ -9,12 +9,12 @@ from hlocc.ir import build
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
+from hlocc.ir.queries import SOFTMAX, constant_of, marked
 from hlocc.ir.term import Term
 from hlocc.options import Options
 from hlocc.passes.attention.axes import Labelled, Order, Product, among, joined, size_of, without
 from hlocc.passes.attention.kernels import KernelWriter, Roles
 from hlocc.passes.attention.scores import Proportion, Scores, Sink, unconverted
-from hlocc.tiling.attention.chain import constant_of
 
 LOWEST = float(np.finfo(np.float32).min)
 MOST_PRODUCTS = 2  # In one kernel,
@@ -71,7 +71,7 @@ class Rewriter:
         logits = Term(writer.copy(sink.term, {}))
         start = constant_of(sink.node.operands[1]) or 0
         top = _maximum(logits, 2, max(start, LOWEST))
-        exps = (logits - top.repeat(2, logits.dims[2])).apply(Op.EXP)
+        exps = Term(marked((logits - top.repeat(2, logits.dims[2])).apply(Op.EXP).node, SOFTMAX))
         total = build.inherit(exps.sum([2]).node, scores.exp)
         # Left to the fusion pass, the usual division might go to a reader, and the result be written in f32.
         finished = [x for x in online if x.product and not roles.parts and self._only_normalises(online[x])]

@@ -7,10 +7,9 @@ from hlocc.ir.attrs import Dims
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, post_order
 from hlocc.ir.ops import Kind, Op
-from hlocc.ir.queries import reducer_op
+from hlocc.ir.queries import constant_of, reducer_op
 from hlocc.passes.attention.axes import Labelled, Mismatch, Order, Product, among, joined, without
 from hlocc.support.frozen import frozen
-from hlocc.tiling.attention.chain import constant_of
 
 FLOATS = (DType.BF16, DType.F16, DType.F32)
 VIEWS = (Op.RESHAPE, Op.TRANSPOSE)
@@ -165,8 +164,14 @@ class Scores:
             factor = self.sides(node)[0]
             (inner if scales and among(factor.order, sink.columns) else outer).append((node.op, factor))
             node = unconverted(node.operands[own[0]])
+        if sink.product and sink.term.shape.dtype is DType.F16 and (inner or not all(map(self._normalises, outer))):
+            return None  # The weights would be narrowed at another scale than the program's, and f16 has little range.
         early = [factor.node for _, factor in inner] + ([sink.node.operands[1 - sink.side]] if sink.product else [])
         return None if self.depends(early, [self.maximum]) else Proportion(tuple(inner), tuple(outer))
+
+    def _normalises(self, factor: tuple[Op, Labelled]) -> bool:
+        op, array = factor
+        return op is Op.SELECT or (op is Op.DIVIDE and self.is_denominator(array))
 
     def _masks_again(self, node: Instruction) -> bool:
         """Whether it zeroes just the weights whose logits are -inf, and so changes only rows that have no others."""

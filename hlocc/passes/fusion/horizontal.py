@@ -1,7 +1,7 @@
 """Packing unrelated kernels into one launch, side by side in its grid."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from hlocc.ir.graph import post_order
 from hlocc.ir.ops import Kind, Op
@@ -57,25 +57,29 @@ def _takes_time(group: Group) -> bool:
 
 def _packs(groups: Groups, judge: Judge, wave: Sequence[Group]) -> Iterator[list[Group]]:
     verdicts = {group: v for group in wave if isinstance(v := judge.verdict(groups.region(group)), Verdict)}
-    classes: dict[object, list[Group]] = defaultdict(list)
+    classes: dict[object, list[Group]] = defaultdict(list)  # By the size of block, in which they must agree.
     tiny = []
     for group, verdict in verdicts.items():
-        kinds = frozenset(verdict.kinds)
-        if kinds == {"loop"} and verdict.blocks <= TINY_BLOCKS:
+        if verdict.only_writes and verdict.blocks <= TINY_BLOCKS:
             tiny.append(group)
-        elif kinds == {"loop"} or (verdict.estimate.us < SHORT_US and "matmul" not in kinds):
+        elif verdict.only_writes or (verdict.estimate.us < SHORT_US and not verdict.multiplies):
             classes[verdict.threads].append(group)
         else:
-            classes[kinds, verdict.threads, verdict.estimate.us < SHORT_US or group].append(group)
+            classes[group].append(group)
     classes[next(iter(classes), None)] += tiny
     for candidates in classes.values():
-        pack: list[Group] = []
-        used: tuple[int, ...] = (0, 0, 0)
-        for group in candidates:
-            need = len(group.members), len(group.inputs) + len(group.owned), verdicts[group].estimate.code_size
-            used = tuple(a + b for a, b in zip(used, need))
-            if any(a > b for a, b in zip(used, (MAX_INSTRUCTIONS, MAX_ARRAYS, MAX_CODE_SIZE))):
-                yield from [pack] * (len(pack) > 1)
-                pack, used = [], need
-            pack.append(group)
-        yield from [pack] * (len(pack) > 1)
+        yield from (pack for pack in _within_limits(candidates, verdicts) if len(pack) > 1)
+
+
+def _within_limits(candidates: Sequence[Group], verdicts: Mapping[Group, Verdict]) -> Iterator[list[Group]]:
+    pack: list[Group] = []
+    instructions = arrays = code_size = 0
+    for group in candidates:
+        own_arrays, own_size = len(group.inputs) + len(group.owned), verdicts[group].estimate.code_size
+        is_full = instructions + len(group.members) > MAX_INSTRUCTIONS or arrays + own_arrays > MAX_ARRAYS
+        if is_full or code_size + own_size > MAX_CODE_SIZE:
+            yield pack
+            pack, instructions, arrays, code_size = [], 0, 0, 0
+        pack.append(group)
+        instructions, arrays, code_size = instructions + len(group.members), arrays + own_arrays, code_size + own_size
+    yield pack

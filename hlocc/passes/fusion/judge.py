@@ -20,7 +20,9 @@ MAX_CODE_SIZE = 6000
 @frozen
 class Verdict:
     estimate: Estimate
-    kinds: tuple[str, ...]  # Of its parts.
+    kinds: tuple[str, ...]  # The titles of its parts, for people.
+    only_writes: bool
+    multiplies: bool  # On tensor cores.
     blocks: int
     threads: int
     in_place: tuple[tuple[int, int], ...]  # Output and input.
@@ -49,10 +51,18 @@ class Judge:
         except Refusal as refusal:
             return str(refusal)
         in_place = tuple((output, region.inputs.index(source)) for output, source in schedule.in_place.items())
-        kinds = tuple(part.kind for part in schedule.parts)
-        crowded = any(part.tensor_us for part in schedule.parts) and len(kinds) - kinds.count("loop") > 1
-        cost = estimate(region, schedule, self.options.target)
-        return Verdict(cost, kinds, schedule.blocks, schedule.threads, in_place, crowded)
+        parts = schedule.parts
+        multiplies, cooperating = any(part.tiling for part in parts), sum(not part.only_writes for part in parts)
+        return Verdict(
+            estimate(region, schedule, self.options.target),
+            tuple(part.title for part in parts),
+            cooperating == 0,
+            multiplies,
+            schedule.blocks,
+            schedule.threads,
+            in_place,
+            crowds_tensor_cores=multiplies and cooperating > 1,
+        )
 
     def merged(self, region: Region) -> Verdict | str:
         """As `verdict`, for a region that need not be formed."""

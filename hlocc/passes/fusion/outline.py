@@ -73,7 +73,7 @@ def _fusion(region: Region, value: Callable[[Instruction], Instruction], verdict
     body = Computation(f"{hero.name}.fused", tuple(parameters), root, tuple(dict.fromkeys([*inner.values(), root])))
     in_place = [(output, inputs.index(region.inputs[source])) for output, source in verdict.in_place]
     aliases = tuple(Alias((output,) * root.shape.is_tuple, operand) for output, operand in in_place)
-    record = Fusion("kLoop" if set(verdict.kinds) == {"loop"} else "kInput", aliases)
+    record = Fusion("kLoop" if verdict.only_writes else "kInput", aliases)
     metadata = tuple(pair for pair in hero.extras if pair[0] == "metadata")
     operands = tuple(map(value, inputs))
     return Instruction(

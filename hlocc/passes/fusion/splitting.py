@@ -19,7 +19,7 @@ from hlocc.ir import build
 from hlocc.ir.attrs import Convolution, Dims, Dot, Ints
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, Module
-from hlocc.ir.ops import Op
+from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import reducer_op
 from hlocc.ir.rewrite import map_computations, rebuild, runs_launches
 from hlocc.options import Options
@@ -27,12 +27,12 @@ from hlocc.passes.fusion.groups import is_fusable
 from hlocc.passes.manager import Pass, note_fired
 from hlocc.support.memo import memo
 from hlocc.target import Target
-from hlocc.tiling.cost import L2_SPEEDUP, LAUNCH_US
-from hlocc.tiling.tiles import BUSY_SHARE
+from hlocc.tiling.cost import LAUNCH_US, cache_time
+from hlocc.tiling.products.pricing import SHORTEST_PART, best_split, lone_problem
+from hlocc.tiling.tuning import summary, timed_products
 
 SHORTEST_ROW_PART = 4096
 SHORTEST_COLUMN_PART = 32
-SHORTEST_PRODUCT_PART = 256
 COLUMN_TILE = 128  # Columns that one block takes.
 
 
@@ -40,14 +40,14 @@ def split_folds(module: Module, options: Options) -> Module:
     def with_split_folds(computation: Computation) -> Computation:
         reductions = (node for node in computation.instructions if node.op is Op.REDUCE and is_fusable(node))
         rows = {(node.operands[0].shape.size, fold_size(node)) for node in reductions if kept_minor_size(node) == 1}
+        followed, originals = _before_other_launches(computation), iter(computation.instructions)
 
         def split(node: Instruction) -> Instruction | None:
+            original = next(originals)  # `rebuild` offers each in turn, on its new operands.
             if node.op not in (Op.REDUCE, Op.DOT, Op.CONVOLUTION) or not is_fusable(node):
                 return None
-            if node.op is Op.DOT:
-                replacement = split_dot(node, options.target)
-            elif node.op is Op.CONVOLUTION:
-                replacement = split_convolution(node, options.target)
+            if node.op is not Op.REDUCE:
+                replacement = split_product(node, options, original in followed)
             else:
                 replacement = split_reduce(
                     node, options.target, (node.operands[0].shape.size, kept_minor_size(node)) in rows
@@ -62,10 +62,20 @@ def split_folds(module: Module, options: Options) -> Module:
     return map_computations(module, with_split_folds, runs_launches)
 
 
+def _before_other_launches(computation: Computation) -> set[Instruction]:
+    """What goes, element for element, into a kernel of another kind than its own. That can add up parts for nothing."""
+    found: set[Instruction] = set()
+    for node in reversed(computation.instructions):
+        is_passed_on = node in found and node.op.kind in (Kind.ELEMENTWISE, Kind.REINDEX)
+        if is_passed_on or node.op in (Op.REDUCE, Op.DYNAMIC_UPDATE_SLICE):
+            found.update(node.operands)
+    return found
+
+
 def _is_starved(node: Instruction, blocks: int, target: Target) -> bool:
-    """Whether so few blocks take longer to read the operands than a second launch would."""
-    alone_us = sum(operand.shape.bytes for operand in node.operands) / (L2_SPEEDUP * target.bytes_per_us)
-    return blocks < BUSY_SHARE * target.multiprocessors and alone_us * target.multiprocessors / blocks > LAUNCH_US
+    """Whether all multiprocessors would read the operands sooner than so few blocks do, by more than a launch."""
+    size = sum(operand.shape.bytes for operand in node.operands)
+    return cache_time(size / blocks - size / target.multiprocessors, target) > LAUNCH_US
 
 
 def split_reduce(node: Instruction, target: Target, whole_rows: bool) -> Instruction | None:
@@ -115,16 +125,34 @@ def _parts(length: int, wanted: int, alignment: int) -> tuple[int, int]:
     return ceil_div(length, each), each
 
 
-def _product_tiles(matmul: Matmul) -> int:
+def split_product(node: Instruction, options: Options, is_launch_free: bool) -> Instruction | None:
+    """Split-K. It changes the order of the sum. A product that a tuning record has timed stays as it was then."""
+    split = split_dot if node.op is Op.DOT else split_convolution
+    timed = timed_products(options)
+    if summary(node) in timed:
+        return None
+    for parts in sorted({size // node.shape.size for size in timed.values() if size % node.shape.size == 0} - {1}):
+        if (found := split(node, parts)) and summary(found[0]) in timed:
+            return found[1]
+    if problem := lone_problem(node, options):
+        parts, _ = best_split(problem, options.target, is_launch_free)
+    else:
+        parts = _parts_without_tensor_cores(node, options.target)
+    return found[1] if parts > 1 and (found := split(node, parts)) else None
+
+
+def _parts_without_tensor_cores(node: Instruction, target: Target) -> int:
+    """How many would fill the GPU."""
+    matmul = Matmul.of(node)
     short, long = sorted((matmul.m, matmul.n))
-    return matmul.batch * ceil_div(short, 64) * ceil_div(long, 32)
-
-
-def _product_parts(matmul: Matmul, tiles: int, target: Target) -> int:
-    """How many parts would fill the GPU."""
-    if matmul.node.shape.dtype is DType.PRED or not _is_starved(matmul.node, tiles, target):
+    blocks = matmul.batch * ceil_div(short, 64) * ceil_div(long, 32)
+    if short == 1 and kept_minor_size(node) > 1 and node.op is Op.CONVOLUTION:
+        blocks = ceil_div(node.shape.size, COLUMN_TILE)
+    elif short == 1 and kept_minor_size(node) == 1 and node.op is Op.DOT and node.shape.size >= target.multiprocessors:
+        return 1  # A row reduction has a block for each result.
+    if node.shape.dtype is DType.PRED or not _is_starved(node, blocks, target):
         return 1
-    return min(power_of_two_above(3 * target.multiprocessors // (2 * tiles)), matmul.k // SHORTEST_PRODUCT_PART)
+    return min(power_of_two_above(3 * target.multiprocessors // (2 * blocks)), matmul.k // SHORTEST_PART)
 
 
 def _divided(x: Instruction, axis: int, parts: int, each: int) -> Instruction:
@@ -157,13 +185,8 @@ def _contracting_once(node: Instruction) -> Instruction:
     return build.dot(lhs, rhs, dot, node.shape.dtype)
 
 
-def split_dot(node: Instruction, target: Target) -> Instruction | None:
-    """Split-K. It changes the order of the sum."""
-    matmul = Matmul.of(node)
-    is_rows = min(matmul.m, matmul.n) == 1 and kept_minor_size(node) == 1
-    wanted = _product_parts(matmul, _product_tiles(matmul), target)
-    if wanted < 2 or (is_rows and node.shape.size >= target.multiprocessors):
-        return None
+def split_dot(node: Instruction, wanted: int) -> tuple[Instruction, Instruction] | None:
+    """The product of all the parts, and their sum."""
     if max(folded_dims(node)) < 8 * wanted:
         node = _contracting_once(node)
     dot, (lhs, rhs) = node.attrs_as(Dot), node.operands
@@ -182,18 +205,16 @@ def split_dot(node: Instruction, target: Target) -> Instruction | None:
     )
     lhs, rhs = _divided(lhs, pair[0], parts, each), _divided(rhs, pair[1], parts, each)
     partial = build.dot(lhs, rhs, numbers, accumulator_types(node)[0])
-    return build.convert(build.reduce_sum(partial, [0]), node.shape.dtype)
+    return partial, build.convert(build.reduce_sum(partial, [0]), node.shape.dtype)
 
 
-def split_convolution(node: Instruction, target: Target) -> Instruction | None:
-    """Split-K over the input features, which in a filter's gradient are the images. Each part is a batch group."""
-    conv, matmul = node.attrs_as(Convolution), Matmul.of(node)
+def split_convolution(node: Instruction, wanted: int) -> tuple[Instruction, Instruction] | None:
+    """The same over the input features, which in a filter's gradient are the images. Each part is a batch group."""
+    conv = node.attrs_as(Convolution)
     (batch, feature, *_), (output, input_, *_) = conv.dim_labels.lhs, conv.dim_labels.rhs
     lhs, rhs = node.operands
-    is_columns = min(matmul.m, matmul.n) == 1 and kept_minor_size(node) > 1
-    tiles = ceil_div(node.shape.size, COLUMN_TILE) if is_columns else _product_tiles(matmul)
     length, alignment = lhs.shape.dims[feature], 8 if feature == lhs.shape.rank - 1 else 1
-    wanted = min(_product_parts(matmul, tiles, target), length // alignment)
+    wanted = min(wanted, length // alignment)
     if wanted < 2 or conv.feature_group_count > 1:
         return None
     parts, each = _parts(length, wanted, alignment)
@@ -204,10 +225,9 @@ def split_convolution(node: Instruction, target: Target) -> Instruction | None:
     lhs, rhs = grouped(lhs, feature, batch), grouped(rhs, input_, output)
     conv = replace(conv, batch_group_count=parts * conv.batch_group_count)
     axis = conv.dim_labels.result[1]
-    partial = _divided(
-        build.convolution(lhs, rhs, conv, accumulator_types(node)[0]), axis, parts, node.shape.dims[axis]
-    )
-    return build.convert(build.reduce_sum(partial, [axis]), node.shape.dtype)
+    partial = build.convolution(lhs, rhs, conv, accumulator_types(node)[0])
+    total = build.reduce_sum(_divided(partial, axis, parts, node.shape.dims[axis]), [axis])
+    return partial, build.convert(total, node.shape.dtype)
 
 
 SPLIT_FOLDS = Pass(

@@ -62,7 +62,7 @@ def _describe(node: Instruction, runs: int, compilation: Compilation, labels: La
     if node.op is Op.FUSION and memset_byte(node) is None:
         region, schedule = plan_fusion(node, options)
         cost = estimate(region, schedule, target)
-        kind = " + ".join(dict.fromkeys(part.kind for part in schedule.parts)) if kernels else "cuBLAS"
+        kind = " + ".join(dict.fromkeys(part.title for part in schedule.parts)) if kernels else "cuBLAS"
         bound, arithmetic_us = cost.bound, cost.arithmetic_us
     elif exchange:
         kind, bound, arithmetic_us = str(exchange.op), "network", 0

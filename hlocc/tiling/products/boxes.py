@@ -1,41 +1,20 @@
 """Whether the tensor memory accelerator (TMA) can fetch an operand's tile, and through which view of an input."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from hlocc.index.digits import register_digit
 from hlocc.index.expr import ZERO, Atom, Digit, Expr, Index, Within
 from hlocc.index.moves import Access
-from hlocc.ir.graph import Instruction
+from hlocc.kernel.layouts import TileLayout
+from hlocc.kernel.steps import Box, View
 from hlocc.support.frozen import frozen
-from hlocc.tiling.operands import TileLayout, sources_of
+from hlocc.tiling.products.operands import Element, sources_of
 from hlocc.tiling.region import Region
 
 ALIGNMENT = 16  # In bytes: of a view's start, of its strides, and of where a box starts in a row.
 MAX_RANK = 5
 MAX_BOX_SIDE = 256
 MAX_COORDINATE = 2**31 - 1
-MBARRIER_BYTES = 8
-
-
-@frozen
-class View:
-    """A strided part of an input, which a tensor map describes. It counts in elements, innermost dimension first."""
-
-    node: Instruction
-    start: int
-    dims: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
-
-
-@frozen
-class Box:
-    """A copy for each panel of a tile: `corner` and `slot` vary with a register digit. Outside the view lie zeros."""
-
-    view: View
-    corner: Index
-    slot: Expr
 
 
 @frozen
@@ -45,18 +24,11 @@ class _Dimension:
     limit: int | None  # Where a guard ends it.
 
 
-def ring_bytes(stages: int) -> int:
-    """Shared memory for the mbarriers that say which stages are full and which are empty."""
-    return 2 * stages * MBARRIER_BYTES
-
-
-def find_boxes(
-    region: Region, layout: TileLayout, element: Callable[[Expr, Expr], Access], sections: int = 1
-) -> tuple[Box, ...]:
-    """A box for each equal section of the tile's side, or none at all. `element` is as for `stage`."""
+def find_boxes(region: Region, layout: TileLayout, element: Element, sections: int = 1) -> tuple[Box, ...]:
+    """A box for each equal section of the tile's side, or none at all."""
     side = layout.side // sections
     rows, columns = (side, layout.depth) if layout.k_major else (layout.depth, side)
-    if not layout.suits_wgmma or columns % layout.panel_width or rows % 8 or rows > MAX_BOX_SIDE:
+    if columns % layout.panel_width or rows % 8 or rows > MAX_BOX_SIDE:
         return ()
     row, column = register_digit("box_row", rows), register_digit("box_column", layout.panel_width)
     panel = register_digit("panel", columns // layout.panel_width).expr * layout.panel_width

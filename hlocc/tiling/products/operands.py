@@ -1,8 +1,9 @@
-"""How a product's operand gets into shared memory, and how it lies there."""
+"""How threads bring a product's operand into shared memory."""
 
 import math
 from collections.abc import Callable
 
+from hlocc.hardware.atoms import CP_ASYNC
 from hlocc.index.digits import ceil_div, hardware_digits, number, register_digit, vector_run
 from hlocc.index.expr import ZERO, Expr, Level, Within, delinearize, digits_of, guards_of, step_of
 from hlocc.index.folds import Axis, Matmul
@@ -10,86 +11,17 @@ from hlocc.index.moves import Access, alternatives
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
-from hlocc.support.frozen import frozen
+from hlocc.kernel.layouts import TileLayout
+from hlocc.kernel.steps import Stage
+from hlocc.kernel.storage import VECTOR_BYTES, Buffer
 from hlocc.support.memo import memo
-from hlocc.tiling.loops import VECTOR_BYTES
+from hlocc.tiling.products.problem import Feed
 from hlocc.tiling.region import Region
 from hlocc.tiling.trace import trace
 
-PANEL_BYTES = 128
-SWIZZLE_PERIOD = 1024
-FRAGMENT_BYTES = 32  # What one tensor-core instruction takes along k.
 SMALLEST_COPY = 4  # Bytes that cp.async can move.
 
-
-def suits_wgmma(dtype: DType, k_major: bool) -> bool:
-    """It transposes only 16-bit types."""
-    return k_major or dtype.bytes == 2
-
-
-@frozen
-class TileLayout:
-    """A tile in panels at most 128 bytes wide, whose 16-byte chunks are then swizzled by row."""
-
-    dtype: DType
-    side: int  # Along m or n.
-    depth: int  # Along k.
-    k_major: bool
-
-    @property
-    def bytes(self) -> int:
-        return ceil_div(self.side * self.depth * self.dtype.bytes, SWIZZLE_PERIOD) * SWIZZLE_PERIOD
-
-    @property
-    def rows(self) -> int:
-        return self.side if self.k_major else self.depth
-
-    @property
-    def panel_width(self) -> int:
-        """In elements."""
-        return min(self.depth if self.k_major else self.side, PANEL_BYTES // self.dtype.bytes)
-
-    @property
-    def suits_wgmma(self) -> bool:
-        return suits_wgmma(self.dtype, self.k_major)
-
-    def slot(self, i: Expr, k: Expr) -> Expr:
-        row, column = (i, k) if self.k_major else (k, i)
-        return (column // self.panel_width * self.rows + row) * self.panel_width + column % self.panel_width
-
-    @property
-    def swizzle(self) -> tuple[int, int]:
-        """A shift and a mask: a byte address `a` becomes `a ^ (a >> shift & mask)`."""
-        width = self.panel_width * self.dtype.bytes
-        # TF32 has no transposing ldmatrix. Its plain loads take 32 bytes from each of four rows.
-        return (2, width - 32) if self.dtype.bytes == 4 and not self.k_major else (3, width - 16)
-
-
-@frozen
-class Feed:
-    """What an operand's index map allows, whatever the tile."""
-
-    dtype: DType  # In shared memory.
-    k_major: bool
-    vector: int  # Elements that move together.
-    direct: bool  # Whether it is copied as it is, without passing through registers.
-    held_bytes: int  # Otherwise, the register bytes that each element takes while it is in flight.
-
-    def registers(self, elements: int, threads: int) -> int:
-        """An estimate. Even a direct copy takes some for its addresses."""
-        each = ceil_div(elements, threads)
-        return each // self.vector if self.direct else each * self.held_bytes // 4
-
-
-@frozen
-class Staging:
-    layout: TileLayout
-    value: Access  # Zero where its guards fail.
-    slot: Expr
-    guards: tuple[Within, ...]  # Whether the thread has any of the tile to move.
-    vector: int
-    sources: tuple[Access, ...]  # For a direct copy, the inputs' elements of which at most one is there. Else empty.
-    loads: tuple[Access, ...]  # Otherwise, what to load while the tensor cores work.
+Element = Callable[[Expr, Expr], Access]  # An operand's element, at a place along its tile's side and along k.
 
 
 def probe(region: Region, matmul: Matmul, dtype: DType, section: int | None = None) -> Feed:
@@ -154,30 +86,29 @@ def sources_of(region: Region, access: Access) -> list[Access] | None:
 
 
 @memo
-def _spread(name: str, layout: TileLayout, vector: int, threads: int) -> tuple[Expr, Expr, Expr, tuple[Within, ...]]:
+def _spread(layout: TileLayout, vector: int, threads: int) -> tuple[Expr, Expr, Expr, tuple[Within, ...]]:
     """A thread's places in the tile, along its side and along k; their slots; and whether it has any."""
     vectors = layout.side * layout.depth // vector
     (thread,) = hardware_digits(Level.THREAD, thread=threads)
-    share = number(register_digit(f"{name}_unroll", ceil_div(vectors, threads)), thread).within(vectors)
+    share = number(register_digit("tile_unroll", ceil_div(vectors, threads)), thread).within(vectors)
     lanes = layout.panel_width // vector
     panel, row, lane = delinearize(share, (vectors // (layout.rows * lanes), layout.rows, lanes))
-    column = panel * layout.panel_width + lane * vector + register_digit(f"{name}_vector", vector).expr
+    column = panel * layout.panel_width + lane * vector + register_digit("tile_vector", vector).expr
     i, k = (row, column) if layout.k_major else (column, row)
     return i, k, layout.slot(i, k), share.guards
 
 
-def stage(
-    region: Region, name: str, feed: Feed, side: int, depth: int, threads: int, element: Callable[[Expr, Expr], Access]
-) -> Staging:
-    """Spread a tile over the threads. `element` gives the operand's element at a place in the tile."""
-    layout = TileLayout(feed.dtype, side, depth, feed.k_major)
+def stage_by_threads(
+    region: Region, buffer: Buffer, layout: TileLayout, feed: Feed, threads: int, element: Element
+) -> Stage:
+    """Spread a tile over the threads: by cp.async where it is a plain copy, else through registers."""
     vector = min(feed.vector, layout.panel_width)
-    i, k, slot, guards = _spread(name, layout, vector, threads)
+    i, k, slot, guards = _spread(layout, vector, threads)
     value = element(i, k)
     sources = sources_of(region, value) if feed.direct else None
     if sources and all(_vector(source, value) >= vector for source in sources):
-        return Staging(layout, value, slot, guards, vector, tuple(sources), ())
+        return Stage(value, buffer, slot, guards, CP_ASYNC, vector, tuple(sources))
     # A load with digits of its own is inside the loop of some fold, and cannot be made ahead.
     loads = [load for load in trace(region, [value]) if load.node not in region]
     ahead = tuple(load for load in loads if digits_of(load.at) <= digits_of(value.at))
-    return Staging(layout, value, slot, guards, vector, (), ahead)
+    return Stage(value, buffer, slot, guards, vector=vector, inputs=ahead)

@@ -12,15 +12,15 @@ from hlocc.ir.attrs import Comparison, Dims, Iota
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
-from hlocc.tiling.attention.chain import Chain, constant_of
+from hlocc.ir.queries import constant_of
+from hlocc.tiling.products.softmax import ScoreTile
 from hlocc.tiling.region import Region
 
-MASKING_FILL = -9e8  # Lower logits are masked, in a row that is known to have others. Below -1e9 in bf16 too.
-SMALLEST_SCALE = 1e-3  # It leaves a masked logit masked.
+MASKING_FILL = -1e7  # Lower logits are masked, in a row that is known to have others: -1e9 is, at any usual scale.
 LONGEST_ANALYSIS = 160  # Instructions. The analysis recurses.
 
 
-class Test(NamedTuple):
+class Inequality(NamedTuple):
     """A comparison of integers can have the given outcome only where the margin is not negative."""
 
     comparison: Access
@@ -29,7 +29,7 @@ class Test(NamedTuple):
     exact: bool  # Whether it has that outcome everywhere else. It need not, if its sums can overflow.
 
 
-Tests = tuple[Test, ...]
+Tests = tuple[Inequality, ...]
 
 
 def common(groups: Iterable[Tests]) -> Tests:
@@ -44,14 +44,14 @@ def _limits(node: Instruction) -> tuple[int, int]:
 
 
 class Prover:
-    def __init__(self, region: Region, chain: Chain) -> None:
-        self.region, self.chain = region, chain
+    def __init__(self, region: Region, scores: ScoreTile) -> None:
+        self.region, self.scores = region, scores
         # Graphs share their parts, so the walks remember what they have found.
         self.support, self.integer = cache(self._support), cache(self._integer)
         self.is_unmasked, self.is_always = cache(self._is_unmasked), cache(self._is_always)
 
     def can_follow(self, node: Instruction) -> bool:
-        behind = set(self.region.behind([node])) - set(self.region.behind(self.chain.scores))
+        behind = set(self.region.behind([node])) - set(self.region.behind(self.scores.dots))
         return len(behind) <= LONGEST_ANALYSIS
 
     def _operation(self, access: Access) -> tuple[Op | None, Access, list[Access]]:
@@ -96,7 +96,7 @@ class Prover:
             case Op.CONVERT, [x] if blank == 0 or (blank < 0 and x.node.shape.dtype.is_float):
                 return either(x) if blank == 0 or access.node.shape.dtype.bits >= 16 else ()
             case Op.MULTIPLY | Op.NEGATE, _ if blank == 0:  # A mask that merely multiplies keeps an empty row's NaN.
-                return either(*(x for x in operands if x.node in self.chain.weights))
+                return either(*(x for x in operands if x.node in self.scores.weights))
             case Op.DIVIDE, [x, _] if blank == 0:
                 return either(x)
             case Op.ADD | Op.SUBTRACT, _ if blank == 0:
@@ -106,7 +106,7 @@ class Prover:
             case Op.ADD, _ if blank < 0:
                 return either(*operands)
             case Op.MULTIPLY | Op.DIVIDE, _ if blank < 0 and (scaled := self._scale(op, *operands)):
-                return either(scaled[0]) if scaled[1] >= SMALLEST_SCALE else ()
+                return self.support(scaled[0], blank / scaled[1])
         return ()
 
     def _scale(self, op: Op, a: Access, b: Access) -> tuple[Access, float] | None:
@@ -123,17 +123,17 @@ class Prover:
         logits, shift = operands
         if self._has_no_empty_row(logits.node, shift.node):
             return self.support(logits, MASKING_FILL)
-        return self.support(logits, -math.inf) if self.chain.softmax and exp is self.chain.softmax.exp else ()
+        return self.support(logits, -math.inf) if self.scores.softmax and exp is self.scores.softmax.exp else ()
 
     def _has_no_empty_row(self, logits: Instruction, shift: Instruction) -> bool:
         """Whether the first or last position of every row, or that on a diagonal, is certain to be unmasked."""
-        if shift.op is not Op.BROADCAST or logits.shape.dims != self.chain.dims:
+        if shift.op is not Op.BROADCAST or logits.shape.dims != self.scores.dims:
             return False
         along = next((d for d in (2, 1) if d not in shift.attrs_as(Dims).dimensions), None)
         if along is None:
             return False
-        rows, length = self.chain.dims[3 - along], self.chain.dims[along]
-        batch, row = (digit.expr for digit in hardware_digits(Level.BLOCK, batch=self.chain.dims[0], row=rows))
+        rows, length = self.scores.dims[3 - along], self.scores.dims[along]
+        batch, row = (digit.expr for digit in hardware_digits(Level.BLOCK, batch=self.scores.dims[0], row=rows))
         diagonal = row + (length - rows) if rows <= length else row // ceil_div(rows, length)
         places = [(batch, row, i) if along == 2 else (batch, i, row) for i in (ZERO, ZERO + (length - 1), diagonal)]
         return any(self.is_unmasked(Access(logits, place)) for place in places)
@@ -167,7 +167,7 @@ class Prover:
 
     def scaled(self, logits: Access, outcomes: Mapping[Access, bool]) -> tuple[Instruction, float] | None:
         known, factor = tuple(outcomes.items()), 1.0
-        while logits.node not in self.chain.scores:
+        while logits.node not in self.scores.dots:
             op, _, operands = self._operation(logits)
             if op in (Op.MULTIPLY, Op.DIVIDE) and (scaled := self._scale(op, *operands)):
                 logits, factor = scaled[0], factor * scaled[1]
@@ -191,7 +191,8 @@ class Prover:
         if small.hi > highest or large.lo < lowest:
             return ()
         is_strict = (direction[1] == "T") == outcome
-        return (Test(comparison, outcome, large - small - is_strict, small.lo >= lowest and large.hi <= highest),)
+        is_exact = small.lo >= lowest and large.hi <= highest
+        return (Inequality(comparison, outcome, large - small - is_strict, is_exact),)
 
     def _integer(self, access: Access) -> Expr | None:
         """An integer element as an index expression, which is right but for overflow."""

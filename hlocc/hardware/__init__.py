@@ -1,0 +1,1 @@
+"""The instructions that multiply and move tiles, as tables."""

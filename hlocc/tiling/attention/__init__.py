@@ -1,1 +1,0 @@
-"""Kernels that compute scores a tile at a time, and fold them away without ever writing them."""

@@ -1,0 +1,1 @@
+"""Kernels on tensor cores: products, and all that fuses with them."""

@@ -1,0 +1,141 @@
+"""The steps that multiply: operands are staged in the outermost scope that they can be, and accumulators filled."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from hlocc.hardware.atoms import CP_ASYNC, FRAGMENT_BYTES, TMA
+from hlocc.index.digits import ceil_div, loop_digit, register_digit
+from hlocc.index.expr import ZERO, Digit, Expr, digits_of
+from hlocc.index.moves import Access
+from hlocc.ir.dtypes import DType
+from hlocc.kernel.layouts import TileLayout
+from hlocc.kernel.steps import Clear, Mma, Stage, Step, Steps, Take, looped
+from hlocc.kernel.storage import Accumulator, Buffer, Fragments, Ring, SharedTile
+from hlocc.tiling.products.boxes import find_boxes
+from hlocc.tiling.products.dataflow import Held
+from hlocc.tiling.products.operands import Element, stage_by_threads
+from hlocc.tiling.products.places import Places
+from hlocc.tiling.products.problem import Feed
+
+
+class NotBoxes(Exception):
+    """TMA cannot fetch an operand that a loop needs."""
+
+
+@dataclass
+class _Scope:
+    """A loop, or the whole block."""
+
+    digit: Digit | None
+    ring: Ring | None
+    stages: dict[Buffer, Stage] = field(default_factory=dict)
+
+
+class Multiplier:
+    def __init__(self, places: Places) -> None:
+        self.places, self.tiling, self.tiles = places, places.tiling, places.tiles
+        self.shapes = dict(zip(places.outline.products, self.tiling.problem.products))
+        self.staged: dict[Hashable, Stage] = {}
+        self._rings: dict[Digit | None, Ring] = {}
+        self._scopes: list[_Scope] = []
+
+    @contextmanager
+    def scope(self, digit: Digit | None) -> Iterator[list[Step]]:
+        """Gives a list for the scope's steps. The stages that they turn out to need are put at its start."""
+        once, each_trip, each_step = self.tiling.ring_stages
+        stages = once if digit is None else each_trip if digit is self.places.step else each_step
+        ring = self._rings.setdefault(digit, Ring(f"per_{digit or 'block'}", stages, self.tiles.by_tma))
+        self._scopes.append(_Scope(digit, ring if digit or self.tiles.by_tma else None))
+        steps: list[Step] = []
+        yield steps
+        steps[:0] = sorted(self._scopes.pop().stages.values(), key=lambda stage: stage.copy is not TMA)
+
+    def accumulator(self, held: Held) -> Accumulator:
+        layout, dtype = self.places.layout(held.size), self.shapes[held].right.dtype
+        width = self.tiling.instruction_columns(layout.columns, dtype)
+        total_type = DType.S32 if dtype.is_integer else DType.F32
+        return Accumulator(held.matmul.node.name, total_type, layout, self.tiles.atom, width)
+
+    def multiply(self, products: Iterable[Held]) -> Steps:
+        """For products of staged operands. Those with the same k share a loop."""
+        by_depth: dict[tuple[int, int], dict[Held, Accumulator]] = {}
+        for held in products:
+            key = held.matmul.k, self.tiling.depth(self.shapes[held])
+            by_depth.setdefault(key, {})[held] = self.accumulator(held)
+        steps: list[Step] = []
+        for (k, depth), accumulators in by_depth.items():
+            digit = loop_digit("k", ceil_div(k, depth))
+            if digit.size == 1:
+                steps += [self._mma(held, registers, ZERO, adds=False) for held, registers in accumulators.items()]
+                continue
+            with self.scope(digit) as body:
+                body += [self._mma(held, registers, digit.expr * depth) for held, registers in accumulators.items()]
+            steps += [*map(Clear, accumulators.values()), *looped(digit, body)]
+        for accumulators in by_depth.values():
+            steps += [Take(registers, self.places.accumulated(held)) for held, registers in accumulators.items()]
+        return tuple(steps)
+
+    def _mma(self, held: Held, accumulator: Accumulator, first: Expr, *, adds: bool = True) -> Mma:
+        places, shape, matmul = self.places, self.shapes[held], held.matmul
+        assert shape.left
+
+        def left(i: Expr, k: Expr) -> Access:
+            return matmul.left(places.batch, places.row(i), (first + k).within(matmul.k))
+
+        def right(j: Expr, k: Expr) -> Access:
+            return matmul.right(places.batch, places.column(held, j), (first + k).within(matmul.k))
+
+        depth, sections = self.tiling.depth(shape), places.outline.sections
+        a = self._tile(f"{accumulator.name}.left", shape.left, self.tiles.m, depth, left)
+        b = self._tile(f"{accumulator.name}.right", shape.right, self.tiling.columns(held.size), depth, right, sections)
+        return Mma(accumulator, a, b, _needed_depth(depth, matmul.k, shape.right.dtype), adds)
+
+    def multiply_held(self, held: Held, accumulator: Accumulator, *, adds: bool) -> Mma:
+        """For a product whose left operand is in registers."""
+        places, shape, matmul = self.places, self.shapes[held], held.matmul
+        dtype, layout = shape.right.dtype, places.layout(shape.k)
+
+        def right(j: Expr, k: Expr) -> Access:
+            if dtype is DType.F32:  # A thread holds columns 2i and 2i + 1, where TF32 wants i and i + 4.
+                k = k // 8 * 8 + k % 4 * 2 + k // 4 % 2
+            position = k.within(shape.k) if shape.k else places.position(k)
+            return matmul.right(places.batch, places.column(held, j), position)
+
+        b = self._tile(
+            f"{accumulator.name}.right", shape.right, self.tiling.columns(held.size), self.tiling.depth(shape), right
+        )
+        return Mma(accumulator, Fragments(f"{accumulator.name}.left", dtype, layout), b, layout.columns, adds)
+
+    def _tile(self, name: str, feed: Feed, side: int, depth: int, element: Element, sections: int = 1) -> SharedTile:
+        layout = TileLayout(feed.dtype, side, depth, feed.k_major)
+        # What lies in each row and column of the buffer, whichever of them is k.
+        row, column = register_digit("row", layout.rows).expr, register_digit("column", layout.columns).expr
+        contents = element(row, column) if feed.k_major else element(column, row)
+        digits = digits_of(contents.at) | digits_of(contents.guards)
+        scope = next(x for x in reversed(self._scopes) if x.digit is None or x.digit in digits)
+        key = contents.element, frozenset(contents.guards), feed.dtype, layout.swizzle, scope.digit
+        if key not in self.staged:
+            self.staged[key] = self._stage(name, layout, feed, element, sections, scope)
+        stage = scope.stages[self.staged[key].buffer] = self.staged[key]
+        return SharedTile(stage.buffer, layout, rounds=feed.dtype is DType.F32 and not stage.rounds)
+
+    def _stage(self, name: str, layout: TileLayout, feed: Feed, element: Element, parts: int, scope: _Scope) -> Stage:
+        region, tiles = self.places.outline.region, self.tiles
+        boxes = find_boxes(region, layout, element, parts) if tiles.by_tma else ()
+        if tiles.by_tma and not boxes and scope.digit:
+            raise NotBoxes
+        ring = scope.ring if boxes or scope.digit else None
+        buffer = Buffer(name, feed.dtype, layout.side * layout.depth, ring, layout.swizzle)
+        stage = stage_by_threads(region, buffer, layout, feed, tiles.threads, element)
+        if boxes:
+            stage = replace(stage, copy=TMA, boxes=boxes, sources=(), inputs=())
+        # What only mma.sync takes from a plain copy is rounded later, in the registers that it passes through anyway.
+        rounds = feed.dtype is DType.F32 and (stage.copy is not CP_ASYNC or tiles.atom.is_asynchronous)
+        return replace(stage, rounds=True) if rounds else stage
+
+
+def _needed_depth(depth: int, k: int, dtype: DType) -> int:
+    """Past the end of k, a tile has only zeros."""
+    unit = FRAGMENT_BYTES // dtype.bytes
+    return min(depth, ceil_div(k, unit) * unit)

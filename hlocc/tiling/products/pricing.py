@@ -1,0 +1,63 @@
+"""What a product would cost in a kernel of its own. Passes that split or merge products ask this before fusion."""
+
+from dataclasses import replace
+
+from hlocc.index.digits import ceil_div
+from hlocc.index.folds import Matmul
+from hlocc.ir.graph import Instruction
+from hlocc.ir.ops import Op
+from hlocc.options import Options
+from hlocc.support.memo import memo
+from hlocc.target import Target
+from hlocc.tiling.cost import LAUNCH_US, LOAD_LATENCY_US, ideal_us, tiling_us
+from hlocc.tiling.products.outline import find_outline
+from hlocc.tiling.products.planner import on_tensor_cores, problem_of
+from hlocc.tiling.products.problem import Problem, Tiling
+from hlocc.tiling.products.tiles import ranked_tiles
+from hlocc.tiling.region import Region, pieces_of
+
+SHORTEST_PART = 256  # Of k.
+PARTIAL_BYTES = 4
+WORTH_SPLITTING = 0.9  # Of the time. A smaller gain is within the model's error, and the parts take memory.
+
+
+def lone_problem(node: Instruction, options: Options) -> Problem | None:
+    """With its operands in memory. None if it is not for tensor cores."""
+    region = Region.of_nodes((node,))
+    if not on_tensor_cores(region, node, options):
+        return None
+    problem = problem_of(find_outline(region, [node], list(pieces_of(region, ()))), options)
+    is_joined = node.any_operand(lambda operand: operand.op is Op.CONCATENATE)  # Its parts are not one box.
+    return replace(problem, boxed=False) if is_joined else problem
+
+
+def product_us(node: Instruction, options: Options) -> float:
+    if problem := lone_problem(node, options):
+        return best_split(problem, options.target)[1]
+    matmul, target = Matmul.of(node), options.target
+    size = node.shape.bytes + sum(operand.shape.bytes for operand in node.operands)
+    return ideal_us(size, 2 * node.shape.size * matmul.k / target.scalar_flops_per_us, target)
+
+
+@memo
+def best_split(problem: Problem, target: Target, is_launch_free: bool = False) -> tuple[int, float]:
+    """Into how many parts k is best cut, and the time that it then takes, with the launch that adds them up."""
+    (product,) = problem.products
+    k, results = product.k or 0, problem.batch * problem.m * problem.n
+    operand_bytes = problem.batch * (problem.m + problem.n) * k * product.right.dtype.bytes
+    tensor_us = results * k * product.right.dtype.bytes / target.tensor_flops_per_us
+    whole_us = _best_us(problem, target)
+    best = 1, WORTH_SPLITTING * whole_us
+    for parts in (2**i for i in range(1, (k // SHORTEST_PART).bit_length())):
+        partial_bytes = parts * results * PARTIAL_BYTES
+        sum_us = (0 if is_launch_free else LAUNCH_US + LOAD_LATENCY_US) + partial_bytes / target.bytes_per_us
+        if ideal_us(operand_bytes + partial_bytes, tensor_us, target) + sum_us >= best[1]:
+            break
+        shorter = replace(product, k=ceil_div(k, parts))
+        split = replace(problem, batch=problem.batch * parts, products=(shorter,), results=((None, PARTIAL_BYTES),))
+        best = min(best, (parts, _best_us(split, target) + sum_us), key=lambda choice: choice[1])
+    return best if best[0] > 1 else (1, whole_us)
+
+
+def _best_us(problem: Problem, target: Target) -> float:
+    return min((tiling_us(Tiling(problem, x), target) for x in ranked_tiles(problem, target)[:1]), default=float("inf"))

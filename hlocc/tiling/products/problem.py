@@ -1,0 +1,234 @@
+"""What the choice of tiles depends on, what is chosen, and the sizes that follow."""
+
+import math
+from itertools import pairwise
+
+from hlocc.hardware.atoms import FRAGMENT_BYTES, SQUARE, MatrixAtom
+from hlocc.index.digits import ceil_div, power_of_two_above
+from hlocc.ir.dtypes import DType
+from hlocc.support.frozen import frozen
+from hlocc.target import WARP_SIZE, WARPGROUP_SIZE
+
+ROW_PADDING = 8  # It keeps the rows of a result that a warp stores in different banks.
+PANEL = 64  # In elements of 16 bits.
+NARROW_COLUMNS = 128
+
+
+def padded(size: int) -> int:
+    """The side of a tile that covers a whole dimension: whole panels, or a smaller power of two."""
+    return max(power_of_two_above(size), SQUARE) if size < PANEL else ceil_div(size, PANEL) * PANEL
+
+
+@frozen
+class Feed:
+    """What an operand's index map allows, whatever the tile."""
+
+    dtype: DType  # In shared memory.
+    k_major: bool
+    vector: int  # Elements that move together.
+    direct: bool  # Whether it is copied as it is, without passing through registers.
+    held_bytes: int  # Otherwise, the register bytes that each element takes while it is in flight.
+
+    def __str__(self) -> str:
+        return f"{'k' if self.k_major else 'mn'}{self.vector}{'' if self.direct else f'r{self.held_bytes}'}"
+
+    def registers(self, elements: int, threads: int) -> int:
+        """An estimate. Even a direct copy takes some for its addresses."""
+        each = ceil_div(elements, threads)
+        return each // self.vector if self.direct else each * self.held_bytes // 4
+
+
+@frozen
+class ProductShape:
+    n: int | None  # None if it has the lead columns. Else one tile takes them all.
+    k: int | None  # None if it folds the lead columns.
+    left: Feed | None  # None if it is computed from other products, in registers.
+    right: Feed
+    level: int = 0  # How many products come before it in a chain.
+    shares_left: bool = False  # Whether an earlier product has staged that operand.
+    shares_right: bool = False
+
+    def __str__(self) -> str:
+        sizes = "".join(f"{name}{size} " for name, size in (("n", self.n), ("k", self.k)) if size)
+        return f"{self.right.dtype.spelling} {sizes}{self.left or 'held'} {self.right}"
+
+
+@frozen
+class Problem:
+    """The products of one kernel, which all have the same rows. Its text is the key of `Options.tiles`.
+
+    The lead columns are those of the first product. Blocks share them out, unless they are folded.
+    """
+
+    batch: int
+    m: int
+    n: int
+    products: tuple[ProductShape, ...]
+    results: tuple[tuple[int | None, int], ...]  # What is staged for the epilogue: columns, as above, and their bytes.
+    boxed: bool  # Whether TMA may be able to fetch the operands.
+    sections: int = 1  # Far-apart runs of the lead columns, of which a tile takes the same from each.
+    unit: int = 1  # Neighbouring columns that must stay in one tile.
+    span: int | None = None  # If the lead columns are folded, so many at a time.
+    passes: int = 1  # Over the span, if it takes several tiles.
+    loaded_bytes: int = 0  # For each lead element, of other arrays that are held beside the accumulators.
+    work: int = 2  # Roughly, the instructions for each lead element after the products. It is not in the text.
+
+    def __str__(self) -> str:
+        results = ",".join(str(width) for _, width in self.results)
+        fold = f" folding {self.span} in {self.passes}" if self.span else ""
+        sizes = f"{self.batch}x{self.m}x{self.n}/{self.sections}/{self.unit}>{results}{fold}"
+        return f"{sizes}: {', '.join(map(str, self.products))}{' boxed' * self.boxed}"
+
+    @property
+    def feeds(self) -> list[Feed]:
+        return [feed for product in self.products for feed in (product.left, product.right) if feed]
+
+    @property
+    def is_chained(self) -> bool:
+        return any(product.left is None for product in self.products)
+
+
+@frozen
+class Tiles:
+    m: int
+    n: int
+    k: int
+    warps_m: int
+    warps_n: int
+    atom: MatrixAtom
+    stages: int = 0
+    chunks: int = 1  # The results pass through shared memory in so many.
+    by_tma: bool = False  # Then a further warpgroup fetches the operands.
+    is_persistent: bool = False
+    has_epilogue_role: bool = False  # Whether yet another runs each tile's epilogue during the next tile's product.
+
+    def __str__(self) -> str:
+        """Tuning records hold this, so it must never change."""
+        name = self.atom.name
+        if self.by_tma:
+            name = "relay" if self.has_epilogue_role else "tma" if self.is_persistent else "tma-once"
+        return f"{name} {self.m}x{self.n}x{self.k} in {self.stages} stages"
+
+    @property
+    def threads(self) -> int:
+        """Those that multiply."""
+        return self.warps_m * self.warps_n * WARP_SIZE
+
+    @property
+    def block_threads(self) -> int:
+        return self.threads + WARPGROUP_SIZE * (self.by_tma + self.has_epilogue_role)
+
+
+@frozen
+class Tiling:
+    problem: Problem
+    tiles: Tiles
+
+    @property
+    def groups(self) -> int:
+        """How many spans a tile holds."""
+        span = self.problem.span
+        is_shared = span and span < self.problem.n and span % 8 == self.tiles.n % span == 0
+        return self.tiles.n // span if span and is_shared else 1
+
+    @property
+    def trips(self) -> int:
+        """The tiles that a block goes through along a span."""
+        return ceil_div(self.problem.span or 1, self.tiles.n)
+
+    @property
+    def column_blocks(self) -> int:
+        problem = self.problem
+        if problem.span:
+            return ceil_div(problem.n // problem.span, self.groups)
+        return ceil_div(problem.n, self.tiles.n)
+
+    @property
+    def blocks(self) -> int:
+        return self.problem.batch * ceil_div(self.problem.m, self.tiles.m) * self.column_blocks
+
+    def columns(self, size: int | None) -> int:
+        """Of the tile of a result that has so many."""
+        return padded(size) if size else self.tiles.n
+
+    def accumulated(self, size: int | None) -> int:
+        """How many of those are multiplied. An asynchronous atom takes whole panels."""
+        return self.columns(size) if self.tiles.atom.is_asynchronous or not size else ceil_div(size, SQUARE) * SQUARE
+
+    def depth(self, product: ProductShape) -> int:
+        """Of its operands' tiles."""
+        if product.left is None:
+            return self.columns(product.k)
+        return min(self.tiles.k, max(padded(product.k or 0), FRAGMENT_BYTES // product.right.dtype.bytes))
+
+    def depth_trips(self, product: ProductShape) -> int:
+        return ceil_div(product.k or 0, self.depth(product)) if product.left else 1
+
+    def runs(self, product: ProductShape) -> int:
+        """How often a block goes through the product's k."""
+        if self.trips == 1 or (product.n and product.k):
+            return 1
+        return self.trips * (self.problem.passes if product.left else 1)
+
+    def instruction_columns(self, columns: int, dtype: DType) -> int:
+        """Integers have no widest wgmma, and ptxas refuses it in a block of 512 threads."""
+        is_narrow = dtype.is_integer or self.tiles.block_threads >= 4 * WARPGROUP_SIZE
+        return math.gcd(columns, NARROW_COLUMNS) if is_narrow and columns > NARROW_COLUMNS else columns
+
+    @property
+    def staged_bytes(self) -> tuple[int, int, int]:
+        """Of the operands' tiles: those fetched once for a block, those for each trip, and those for each step of k."""
+        once = each_trip = each_step = 0
+        for product in self.problem.products:
+            row_bytes = self.depth(product) * product.right.dtype.bytes
+            left = self.tiles.m * row_bytes if product.left and not product.shares_left else 0
+            right = 0 if product.shares_right else self.columns(product.n) * row_bytes
+            if self.depth_trips(product) > 1:
+                each_step += left + right
+            elif self.runs(product) > 1:
+                once, each_trip = once + left, each_trip + right
+            else:
+                once += left + right
+        return once, each_trip, each_step
+
+    @property
+    def ring_stages(self) -> tuple[int, int, int]:
+        """For the same three. The innermost loop gets the tiles' stages."""
+        _, each_trip, each_step = self.staged_bytes
+        stages = self.tiles.stages
+        streams_blocks = self.tiles.is_persistent and not (each_trip or each_step)
+        return stages if streams_blocks else 1, 2 if each_step else stages, stages
+
+    @property
+    def result_bytes(self) -> int:
+        tiles = self.tiles
+        rows = ((self.columns(size) // tiles.chunks + ROW_PADDING) * width for size, width in self.problem.results)
+        return tiles.m * sum(rows)
+
+    @property
+    def shared_bytes(self) -> int:
+        """Without mbarriers. Unless the block goes on to another tile, the results take the operands' place."""
+        operands = sum(size * stages for size, stages in zip(self.staged_bytes, self.ring_stages))
+        return operands + self.result_bytes if self.tiles.is_persistent else max(operands, self.result_bytes)
+
+    @property
+    def accumulator_registers(self) -> int:
+        """At the worst time. Those of a chain are free again two products on."""
+        by_level = [0] * (2 + max(product.level for product in self.problem.products))
+        for product in self.problem.products:
+            by_level[product.level] += self.tiles.m * self.accumulated(product.n) // self.tiles.threads
+        return max(a + b for a, b in pairwise(by_level))
+
+    @property
+    def staging_registers(self) -> int:
+        """For the operands that are in flight during a loop."""
+        if self.tiles.by_tma:
+            return 0
+        total = 0
+        for product in self.problem.products:
+            depth, threads = self.depth(product), self.tiles.threads
+            if product.left and not product.shares_left and (self.depth_trips(product) > 1 or not self.problem.span):
+                total += product.left.registers(self.tiles.m * depth, threads)
+            if not product.shares_right:
+                total += product.right.registers(self.columns(product.n) * depth, threads)
+        return total

@@ -1,0 +1,165 @@
+"""The tilings that a problem could have on a target, in the cost model's order."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hlocc.diagnostics import InputError
+from hlocc.hardware.atoms import FRAGMENT_BYTES, SQUARE, WIDEST_TILE, MatrixAtom, matrix_atoms
+from hlocc.index.digits import ceil_div, power_of_two_above
+from hlocc.kernel.layouts import PANEL_BYTES
+from hlocc.options import Options
+from hlocc.support.memo import memo
+from hlocc.target import KIB, Target
+from hlocc.tiling.cost import tiling_us
+from hlocc.tiling.products.problem import Problem, Tiles, Tiling, padded
+
+HEIGHTS = (128, 64, 32, 16)
+MOST_PADDING = 1.2  # Of k, to a whole number of steps.
+SHORTEST_PIPELINE = 4  # In steps. Shorter products are mostly epilogue, which several blocks at a time hide better.
+MOST_STAGES = 8
+MBARRIER_ROOM = 144  # Bytes.
+NARROWEST_CHUNK = 8  # Columns of one section.
+
+# Of a thread's registers:
+MOST_ACCUMULATORS = 128
+LEAST_LEAD = 32  # It may go past that by so many, where a later product takes them all.
+MOST_STAGING = 64
+MOST_HELD = 192  # Accumulators, and what is loaded beside them.
+
+
+def choices(problem: Problem, options: Options) -> tuple[Tiles, ...]:
+    """The candidate that the options name for this problem, or else all, the fastest first."""
+    candidates = ranked_tiles(problem, options.target)
+    if not candidates or not options.tiles or (wanted := dict(options.tiles).get(str(problem))) is None:
+        return candidates
+    for tiles in candidates:
+        if str(tiles) == wanted:
+            return (tiles,)
+    raise InputError(f"'{wanted}' is not a tiling of '{problem}' on {options.target.arch}; one is '{candidates[0]}'")
+
+
+@memo
+def ranked_tiles(problem: Problem, target: Target) -> tuple[Tiles, ...]:
+    tilings = sorted(_candidates(problem, target), key=lambda tiling: tiling_us(tiling, target))
+    return tuple(tiling.tiles for tiling in tilings)
+
+
+def _candidates(problem: Problem, target: Target) -> Iterator[Tiling]:
+    for m in HEIGHTS:
+        atom = next((atom for atom in matrix_atoms(target) if _takes(atom, problem, m)), None)
+        if atom is None or m >= 2 * max(problem.m, SQUARE):
+            continue
+        for n in _widths(problem):
+            tiling = Tiling(problem, _bare(problem, m, n, atom))
+            if not _has_registers(tiling):
+                continue
+            yield from _fed_by_threads(tiling, target)
+            if problem.boxed and atom.is_asynchronous:
+                yield from _fed_by_tma(tiling, target)
+
+
+def _takes(atom: MatrixAtom, problem: Problem, m: int) -> bool:
+    # An accumulator is a left operand only in 16 bits, or in TF32 if the right one's k is shuffled, which TMA cannot.
+    if atom.is_asynchronous and any(x.left is None and x.right.dtype.bytes != 2 for x in problem.products):
+        return False
+    return m >= atom.rows and all(atom.takes(feed.dtype, feed.k_major) for feed in problem.feeds)
+
+
+def _widths(problem: Problem) -> Iterator[int]:
+    """A tile has whole units and sections, and is not twice as wide as the problem."""
+    span, unit = problem.span, problem.unit
+    if span and unit == 1:  # It may be streamed.
+        yield from (n for n in (WIDEST_TILE, 128, 64, 32, 16) if n < padded(span))
+    if span:
+        is_alone = span == problem.n or span % 8 != 0  # Else a tile may hold several.
+        if span <= WIDEST_TILE and (is_alone or padded(span) % span):
+            yield padded(span)
+        if is_alone:
+            return
+        unit = span
+    n = unit * problem.sections
+    while n % (SQUARE * problem.sections):
+        n *= 2
+    narrowest = n
+    while n <= WIDEST_TILE and n < 2 * max(problem.n, narrowest):
+        yield n
+        n *= 2
+    if not span and unit * problem.sections == 1:  # Many models' sizes have a factor of three.
+        yield from (n for n in (192, 96) if problem.n % n == 0)
+
+
+def _bare(problem: Problem, m: int, n: int, atom: MatrixAtom) -> Tiles:
+    """The warps' arrangement and the depth. Where columns are folded, a warp has whole rows."""
+    warps_m, warps_n = m // SQUARE, 1
+    if not atom.is_asynchronous and not problem.span:
+        warps = 8 if m * n >= 128 * 64 else min(4, m * n // SQUARE**2)
+        splits = [(rows, count // rows) for count in (warps, 2, 1) for rows in (1, 2, 4, 8) if count % rows == 0]
+        fitting = [(rows, columns) for rows, columns in splits if m % (rows * SQUARE) == n % (columns * SQUARE) == 0]
+        warps_m, warps_n = min(fitting, key=lambda split: (-split[0] * split[1], m // split[0] + n // split[1]))
+    return Tiles(m, n, _depth(problem, m, n), warps_m, warps_n, atom)
+
+
+def _depth(problem: Problem, m: int, n: int) -> int:
+    """Thin tiles go deeper, to keep enough bytes in flight."""
+    direct = [product for product in problem.products if product.left]
+    longest, width = max(product.k or 0 for product in direct), min(product.right.dtype.bytes for product in direct)
+    if problem.span and longest <= WIDEST_TILE and (problem.span > n or problem.is_chained):
+        return max(padded(longest), FRAGMENT_BYTES // width)  # The left operand then stays for all the trips.
+    k = min(max(power_of_two_above(8 * KIB // (m + n)), PANEL_BYTES), 4 * PANEL_BYTES) // width
+    while k * width > FRAGMENT_BYTES and ceil_div(longest, k) * k > MOST_PADDING * longest:
+        k //= 2
+    return k
+
+
+def _has_registers(tiling: Tiling) -> bool:
+    problem, tiles = tiling.problem, tiling.tiles
+    each = tiles.m * tiles.n // tiles.threads
+    lead = each * sum(product.n is None for product in problem.products)
+    most = MOST_ACCUMULATORS + (lead if lead <= LEAST_LEAD else 0)
+    accumulators = tiling.accumulator_registers
+    return accumulators <= most and accumulators + each * problem.loaded_bytes // 4 <= MOST_HELD
+
+
+def _with(tiling: Tiling, **changes: int) -> Tiling:
+    return Tiling(tiling.problem, replace(tiling.tiles, **changes))  # type: ignore[arg-type]
+
+
+def _fed_by_threads(tiling: Tiling, target: Target) -> Iterator[Tiling]:
+    """The threads that multiply also hold the operands that are in flight."""
+    problem = tiling.problem
+    least_depth = FRAGMENT_BYTES // min(feed.dtype.bytes for feed in problem.feeds)
+    while tiling.staging_registers > MOST_STAGING and tiling.tiles.k > least_depth:
+        tiling = _with(tiling, k=power_of_two_above(tiling.tiles.k) // 2)
+    if tiling.accumulator_registers + 2 * tiling.staging_registers > MOST_HELD:
+        return
+    _, each_trip, each_step = tiling.staged_bytes
+    trips = max(map(tiling.depth_trips, problem.products)) if each_step else tiling.trips
+    most = 3 if (each_step or each_trip) == 32 * KIB else 4  # Then two blocks fit on a multiprocessor.
+    for stages in range(min(most, trips + 1), 1, -1):
+        if (staged := _with(tiling, stages=stages)).shared_bytes <= target.shared_bytes:
+            yield staged
+            if not problem.span:
+                return
+
+
+def _fed_by_tma(tiling: Tiling, target: Target) -> Iterator[Tiling]:
+    problem, room = tiling.problem, target.shared_bytes - MBARRIER_ROOM
+    tiling = _with(tiling, by_tma=True)
+    if problem.span:  # Its results are computed in the accumulators' layout, and so are staged all at once.
+        for is_persistent in (False, True):
+            staged = (_with(tiling, stages=stages, is_persistent=is_persistent) for stages in (4, 3, 2))
+            yield from [fitting for fitting in staged if fitting.shared_bytes <= room][:1]
+    elif all((x.k or 0) * x.right.dtype.bytes >= SHORTEST_PIPELINE * PANEL_BYTES for x in problem.products):
+        yield from _in_chunks(_with(tiling, is_persistent=True, stages=4), room)
+        # An epilogue role is worth a stage, if that lets the consumers hand over their whole tile at once.
+        yield from _in_chunks(_with(tiling, is_persistent=True, stages=3, has_epilogue_role=True), room)
+
+
+def _in_chunks(tiling: Tiling, room: int) -> Iterator[Tiling]:
+    """With as few chunks as leave room for its stages, and then as many stages as fit."""
+    problem, tiles = tiling.problem, tiling.tiles
+    while tiling.shared_bytes > room:
+        tiling = _with(tiling, chunks=2 * tiling.tiles.chunks)
+        if tiles.n % (tiling.tiles.chunks * problem.sections * max(problem.unit, NARROWEST_CHUNK)):
+            return
+    yield _with(tiling, stages=min((room - tiling.result_bytes) // sum(tiling.staged_bytes), MOST_STAGES))
