@@ -5,6 +5,7 @@ The modules that pass through here are XLA's own `HloModule`s.
 
 import ctypes
 import itertools
+import re
 import tempfile
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -20,7 +21,6 @@ from hlocc.support import protobuf
 PLATFORM = "hlocc"
 TESTED = "0.10.2, 0.11.2 and 0.12.2"
 CAPSULE_NAME = b"pjrt_c_api"
-CALLBACK_PREFIX = "hlocc.callback."
 
 # The primitives that take another platform's lowering. hlocc reads the calls of LAPACK back into plain HLO.
 BORROWED_RULES = {
@@ -31,7 +31,10 @@ BORROWED_RULES = {
     "cuda": {"pbroadcast", "precv", "psend"},
 }
 
-callbacks: "weakref.WeakValueDictionary[str, Callable[..., Any]]" = weakref.WeakValueDictionary()  # By call target.
+_CALLBACK = re.compile(
+    r'custom_call_target="xla_ffi\w*_python_cpu_callback"(.*), backend_config=\W+index = (\d+)[^,\n]*'
+)
+_callbacks: "weakref.WeakValueDictionary[int, Callable[..., Any]]" = weakref.WeakValueDictionary()
 _callback_numbers = itertools.count()
 
 
@@ -132,7 +135,7 @@ def partitioned(stablehlo: bytes | str, options: Any) -> Any:
             client.compile_and_load(
                 stablehlo, _private("jaxlib.xla_client", "DeviceList")(tuple(client.devices())), options
             )
-        except RuntimeError as error:  # What fails after the partitioner, such as a callback, does not matter.
+        except RuntimeError as error:  # What fails after the partitioner does not matter.
             failure = error
         if not (dumps := sorted(Path(folder).glob("*.after_spmd-partitioning.*.pb"))):
             raise InputError(f"XLA cannot partition the module: {failure or 'its partitioner left no dump'}")
@@ -210,41 +213,46 @@ def _teach_lowering() -> None:
         vars(import_module(module))["emit_python_callback"] = emit_python_callback
 
 
+def with_callbacks_named(text: str) -> tuple[str, dict[str, Callable[..., Any]]]:
+    """HLO text in which each callback has a target of its own, and the handlers of those.
+
+    Until now they had the CPU's target, since the partitioner knows callbacks by that.
+    """
+    targets: dict[int, str] = {}
+
+    def rename(call: re.Match[str]) -> str:
+        target = targets.setdefault(int(call[2]), f"python_callback.{len(targets)}")
+        return f'custom_call_target="{target}"{call[1]}'
+
+    text = _CALLBACK.sub(rename, text)
+    return text, {target: _callbacks[number] for number, target in targets.items() if number in _callbacks}
+
+
 class _AsIfForCpu:
-    """A module's lowering context, which keeps the callback that it is given."""
+    """A module's lowering context. It keeps the callback that it is given, and has that numbered as we choose."""
 
     platforms = ("cpu",)
 
-    def __init__(self, real: Any) -> None:
-        self._real = real
-        self.host_callbacks: list[Callable[..., Any]] = []
-        self.add_host_callback = self.host_callbacks.append
+    def __init__(self, real: Any, number: int) -> None:
+        self._real, self.host_callbacks = real, range(number + 1)
+
+    def add_host_callback(self, callback: Callable[..., Any]) -> None:
+        self.callback = callback
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
 
 def _emit_callback(original: Any, context: Any, callback: Any, token: Any, *arguments: Any, **keywords: Any) -> Any:
-    """The CPU's custom call, under a target of its own."""
-    ir = _private("jax.interpreters.mlir", "ir")
-    pretence = _AsIfForCpu(context.module_context)
+    number, has_token = next(_callback_numbers), bool(token)
+    pretence = _AsIfForCpu(context.module_context, number)
     outcome = original(context.replace(module_context=pretence), callback, token, *arguments, **keywords)
-    (checked,) = pretence.host_callbacks
+    checked = pretence.callback
 
     def handler(*arrays: Any) -> list[Any]:
         """hlocc passes no tokens."""
-        return list(checked(None, *arrays)[1:] if token else checked(*arrays))
+        return list(checked(None, *arrays)[1:] if has_token else checked(*arrays))
 
-    token = bool(token)  # The handler must not hold on to the module.
-    target = f"{CALLBACK_PREFIX}{next(_callback_numbers)}"
-    callbacks[target] = handler
+    _callbacks[number] = handler
     context.module_context.add_keepalive(handler)
-    operations = ir.InsertionPoint.current.block.operations
-    for index in reversed(range(len(operations))):
-        attributes = operations[index].attributes
-        if "call_target_name" in attributes and "python_cpu_callback" in attributes["call_target_name"].value:
-            attributes["call_target_name"] = ir.StringAttr.get(target)
-            return outcome
-    raise InputError(
-        f"hlocc does not know how JAX {metadata.version('jax')} lowers a callback; it is tested with {TESTED}"
-    )
+    return outcome

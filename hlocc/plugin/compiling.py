@@ -12,7 +12,6 @@ from hlocc import private_jax
 from hlocc.compiler import Compilation
 from hlocc.diagnostics import CompileError, InputError, Source
 from hlocc.plugin.settings import Settings
-from hlocc.program import thunks
 from hlocc.runtime.client import Placed
 from hlocc.runtime.host import Host
 from hlocc.support.protobuf import field, fields, packed_integers
@@ -69,9 +68,7 @@ class Compiled:
                 executable = Compilation(Source(self._source_name, text), settings.options).executable
             except CompileError:
                 executable = self._compilation_with_source_lines().executable  # For its message.
-        targets = {thunk.target for thunk in thunks.walk(executable.thunks) if isinstance(thunk, thunks.HostCall)}
-        handlers = {target: handler for target in targets if (handler := private_jax.callbacks.get(target))}
-        self.placed = Placed(executable, self._devices(), Host(custom_calls=handlers))
+        self.placed = Placed(executable, self._devices(), Host(custom_calls=self._handlers))
 
     @cached_property
     def report(self) -> tuple[str, dict[str, Any]]:
@@ -96,6 +93,7 @@ class Compiled:
     def _text(self, *, with_metadata: bool) -> str:
         replicas, partitions = self._counts
         text = private_jax.text_of(self._module, with_metadata=with_metadata, replicas=replicas, partitions=partitions)
+        text, self._handlers = private_jax.with_callbacks_named(text)
         header, _, body = text.partition("\n")
         return f"{self._with_donors_paired(header)}\n{body}"
 

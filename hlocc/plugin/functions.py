@@ -29,6 +29,7 @@ from hlocc.version import VERSION
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+INTERRUPTIBLE = ("Client_Compile", "Executable_GetCostAnalysis", "Buffer_UnsafePointer", "Event_Await")
 POLL_SECONDS = 0.05  # How soon a caller who waits for room in a queue sees Ctrl-C.
 TOKEN = ArraySpec("token", DType.PRED, (0,))
 NAMED_VALUE, FLOAT_VALUE, INT_LIST, FLOAT = "NPPNiPN", "NPPNi4xf4xN", 2, 3
@@ -67,7 +68,7 @@ class _Program:
 class Plugin:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._client = settings, Client(settings.devices)
-        self._native = Native(self._dispatch, interruptible=["Client_Compile", "Executable_GetCostAnalysis"])
+        self._native = Native(self._dispatch, INTERRUPTIBLE)
         self._objects, self.table = self._native.objects, self._native.table
         self._kinds: dict[tuple[DType, tuple[int, ...], int] | int, _ArrayKind] = {}  # Also by their answers.
         self._programs: weakref.WeakValueDictionary[bytes, _Program] = weakref.WeakValueDictionary()
@@ -226,6 +227,11 @@ class Plugin:
         kind = self._kind(source.spec, self._objects[memory])
         copy = self._client.copy(self._buffer(handle), source.spec, source.device, kind.device)
         return (self._native.open(copy, kind.answers),)
+
+    @takes("P", gives="P")
+    def Buffer_UnsafePointer(self, handle: int) -> tuple[int]:
+        self.Event_Await(handle)
+        return (self._buffer(handle).address,)
 
     @takes("P")
     def Buffer_Delete(self, handle: int) -> None:

@@ -53,20 +53,17 @@ class _Crew:
     def engine(self, rank: int, device: Device) -> Engine:
         if rank not in self._engines:
             self._engines[rank] = make_engine(device, Member(self.team, rank))
-            self.team.on_failure(partial(self._close, rank, finished=False))
+            self.team.on_failure(partial(_abort, self._engines[rank]))
         return self._engines[rank]
 
-    def close(self) -> None:
-        for rank in list(self._engines) if not self.team.failure else ():
-            self._close(rank, finished=True)
 
-    def _close(self, rank: int, *, finished: bool) -> None:
-        with suppress(Error):  # There is a better failure to report, or nobody to report to.
-            self._engines[rank].close(finished=finished)
+def _abort(engine: Engine) -> None:
+    with suppress(Error):  # There is a better failure to report.
+        engine.close(finished=False)
 
 
 class Client:
-    """It takes the devices over. They are named by their positions."""
+    """It has the devices for the life of the process. They are named by their positions."""
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self.streams = [Stream(device) for device in devices]
@@ -143,7 +140,7 @@ class Client:
                 loaded.unload()
 
         for rank, device in enumerate(program.devices):
-            self.streams[device].submit(partial(work, rank))
+            self.streams[device].queue(partial(work, rank))
 
     def interrupt(self) -> None:
         for stream in self.streams:
@@ -155,14 +152,6 @@ class Client:
         """Do what is queued, and end the threads."""
         for stream in self.streams:
             stream.close()
-
-    def close(self) -> None:
-        """Every program must have been unloaded."""
-        self.finish()
-        for crew in self._crews.values():
-            crew.close()
-        for stream in self.streams:
-            stream.device.close()
 
     def _spanning_streams(self) -> AbstractContextManager[bool]:
         if any(stream.is_current for stream in self.streams):

@@ -77,19 +77,22 @@ class Stream:
 
         What a GPU queues by itself needs no thread. A callback's work cannot wait its turn, nor can that at exit.
         """
-        event = Event()
         needs_no_thread = (never_waits and self._has_own_queue and not self._waiting) or self.is_current
-        if (needs_no_thread or self._is_closed) and self._turn.acquire(blocking=self._is_closed):
-            try:
-                error = _attempt(work, fills)
-            finally:
-                self._turn.release()
-            if error and not isinstance(error, Exception):
-                raise error
-            event.finish(error)
-        else:
-            self._waiting.append((work, fills, event))
-            self._wakings.put(True)
+        if not ((needs_no_thread or self._is_closed) and self._turn.acquire(blocking=self._is_closed)):
+            return self.queue(work, fills)
+        try:
+            error = _attempt(work, fills)
+        finally:
+            self._turn.release()
+        if error and not isinstance(error, Exception):
+            raise error
+        (event := Event()).finish(error)
+        return event
+
+    def queue(self, work: Callable[[], None], fills: Sequence[Buffer] = ()) -> Event:
+        """It comes after all that is queued, whoever asks."""
+        self._waiting.append((work, fills, event := Event()))
+        self._wakings.put(True)
         return event
 
     def make_room(self, seconds: float) -> bool:

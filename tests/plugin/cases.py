@@ -31,7 +31,8 @@ def test_arrays_go_there_and_back_in_any_order_of_memory(dtype):
 def test_donation():
     step = jax.jit(lambda x, y: x + y, donate_argnums=0)
     x, y = jnp.array(X), jnp.array(X)
-    total = step(x, y)
+    address, total = x.unsafe_buffer_pointer(), step(x, y)
+    assert total.unsafe_buffer_pointer() == address != y.unsafe_buffer_pointer()
     assert x.is_deleted() and not y.is_deleted() and (np.asarray(total) == 2 * X).all()
     with pytest.raises((Failure, ValueError), match="donated"):
         step(y, y)
@@ -148,6 +149,13 @@ def test_a_sharded_product():
 def test_a_sharded_argument_is_donated():
     x = sharded(X, "a", "b")
     assert (np.asarray(jax.jit(lambda x: x + x.sum(), donate_argnums=0)(x)) == X + X.sum()).all() and x.is_deleted()
+
+
+@needs_four
+def test_a_sharded_program_prints_the_whole_array_once(capsys):
+    jax.jit(lambda x: jax.debug.print("{}", x[:, 0]))(sharded(X, "a", "b"))
+    jax.effects_barrier()
+    assert capsys.readouterr().out == f"{X[:, 0]}\n"
 
 
 @needs_four
