@@ -13,7 +13,7 @@ from hlocc.compiler import Compilation
 from hlocc.diagnostics import CompileError, InputError, Source
 from hlocc.plugin.settings import Settings
 from hlocc.runtime.client import Placed
-from hlocc.runtime.host import Host
+from hlocc.runtime.host import Handler, Host
 from hlocc.support.protobuf import field, fields, packed_integers
 from hlocc.tools.files import write_text
 
@@ -24,6 +24,8 @@ ELEMENT_TYPE, DIMENSIONS, TUPLE_SHAPES = 2, 3, 4  # ShapeProto
 TUPLE, TOKEN = 13, 17  # PrimitiveType
 ENTRY_LAYOUT, REPLICA_COUNT, NUM_PARTITIONS = 1, 4, 5  # HloModuleConfigProto
 COMPUTATION_DEVICES = 3  # DeviceAssignmentProto
+
+SINKS: dict[str, Handler] = {"dce_sink": lambda value: None}  # All that it does is keep a value from being dropped.
 
 _compiling = threading.RLock()
 _numbers = itertools.count()
@@ -68,7 +70,7 @@ class Compiled:
                 executable = Compilation(Source(self._source_name, text), settings.options).executable
             except CompileError:
                 executable = self._compilation_with_source_lines().executable  # For its message.
-        self.placed = Placed(executable, self._devices(), Host(custom_calls=self._handlers))
+        self.placed = Placed(executable, self._devices(), Host(custom_calls=SINKS | self._handlers))
 
     @cached_property
     def report(self) -> tuple[str, dict[str, Any]]:
