@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from hlocc.diagnostics import Source
 from hlocc.ir.graph import Module
 from hlocc.options import Options
-from hlocc.passes.manager import Observer, Pass, Step, run_passes
+from hlocc.passes.manager import Observer, Pass, PassRun, run_passes
 from hlocc.program.cache import Outcome, recall, remember
 from hlocc.program.executable import Executable
 from hlocc.program.file import format_program
@@ -176,7 +176,7 @@ class Compilation:
 
     @collector_paused()
     def _run_passes(self, passes: Iterable[Pass]) -> Module:
-        def observe(step: Step) -> None:
+        def observe(step: PassRun) -> None:
             self.progress(f"optimising ({step.pass_.name})")
             if self.observe:
                 self.observe(step)

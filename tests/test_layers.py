@@ -1,6 +1,7 @@
 """Each part of hlocc imports only from those above it."""
 
 import ast
+from collections import defaultdict
 
 import pytest
 
@@ -54,3 +55,17 @@ def test_a_part_imports_only_from_above(part):
 )
 def test_every_spelling_of_an_import_is_seen(line):
     assert parts_imported(line, ["hlocc", "ir"]) == {"sim"}
+
+
+def test_no_class_name_means_two_things_in_the_back_end():
+    homes = defaultdict(list)
+    for part in ("index", "hardware", "kernel", "tiling", "passes", "codegen"):
+        for file in (PACKAGE / part).rglob("*.py"):
+            for node in ast.parse(file.read_text()).body:
+                if isinstance(node, ast.ClassDef):
+                    homes[node.name.lstrip("_")].append(file.name)
+    assert {name: files for name, files in homes.items() if len(files) > 1} == {}
+
+
+def test_the_generator_knows_nothing_of_attention():
+    assert [file.name for file in (PACKAGE / "codegen").rglob("*.py") if "attention" in file.read_text().lower()] == []

@@ -14,7 +14,7 @@ from hlocc.tools.files import make_folder, write_text
 
 if TYPE_CHECKING:
     from hlocc.ir.graph import Module
-    from hlocc.passes.manager import Step
+    from hlocc.passes.manager import PassRun
 
 DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -79,7 +79,7 @@ class _Dump:
         if folder or not diff:
             self._write(f"{self.name}.hlo", ["// 00 input"], self.text.splitlines())
 
-    def add(self, step: "Step") -> None:
+    def add(self, step: "PassRun") -> None:
         number, milliseconds = f"{len(self.rows):02}", f"{step.seconds * 1000:.1f}"
         text = str(step.after) if step.changed else self.text
         self.rows.append(

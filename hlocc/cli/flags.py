@@ -9,6 +9,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from hlocc.cli.paths import for_rank, name_and_file
 from hlocc.cli.terminal import warn
 from hlocc.diagnostics import InputError
 from hlocc.options import Options
@@ -18,18 +19,7 @@ from hlocc.tools.formats import module_in_dump
 
 Command = Callable[..., None]
 
-RANK = "{rank}"  # In the name of a file of arrays.
 OTHER_FORMATS = (".safetensors", ".gz")  # Names that promise what no command writes.
-
-
-def for_rank(path: str, rank: int) -> str:
-    return path.replace(RANK, str(rank))
-
-
-def name_and_file(source: str) -> tuple[str | None, str]:
-    """The parts of `NAME=FILE`, or of a plain `FILE`."""
-    name, equals, path = source.partition("=")
-    return (None, source) if not equals or "/" in name or os.path.exists(source) else (name, path)
 
 
 def will_read(path: str | Path) -> None:

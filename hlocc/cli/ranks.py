@@ -9,8 +9,9 @@ from typing import TypeVar, cast
 import click
 
 from hlocc.api import parameters_of
-from hlocc.cli.flags import RANK, warn_of_compile_flags
+from hlocc.cli.flags import warn_of_compile_flags
 from hlocc.cli.main import as_error, error_message
+from hlocc.cli.paths import RANK
 from hlocc.cli.profile import format_profile
 from hlocc.cli.request import Request, Run
 from hlocc.cli.terminal import progress, report

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 import click
 
-from hlocc.cli.flags import for_rank, name_and_file
+from hlocc.cli.paths import for_rank, name_and_file
 from hlocc.cli.terminal import report, table, warn
 from hlocc.ir.attrs import Array
 from hlocc.program.executable import Executable

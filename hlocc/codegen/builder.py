@@ -5,13 +5,14 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 
 from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DType, integer_type
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
 
 T = TypeVar("T")
 Number = bool | int | float | complex | np.generic | Array  # An array of rank 0.
@@ -44,7 +45,8 @@ def llvm_type(dtype: DType) -> str:
     return NATIVE_TYPES.get(dtype) or f"i{8 if dtype.is_float else dtype.bits}"
 
 
-class Lane(NamedTuple):
+@frozen
+class Lane:
     pair: str
     position: int
 
@@ -312,7 +314,7 @@ class Builder:
             with self.when(self.constant(True, DType.PRED)):
                 yield self.constant(0, DType.S32)
             return
-        # A test at the bottom is cheaper. Behind a test at the top, though, it makes attention spill registers.
+        # A test at the bottom is cheaper. Behind a test at the top, though, it makes some products spill.
         repeat = self._repeat_at_least_once if isinstance(count, int) and count > 0 else self.repeat_while
         if isinstance(count, int):
             count = self.constant(count, DType.S32 if count < 2**31 else DType.S64)

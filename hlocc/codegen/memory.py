@@ -1,7 +1,7 @@
 """Loads and stores of tiles, as wide as their indices can be proved to allow, and predicated where guards may fail."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.indices import Condition, Indices
@@ -17,7 +17,8 @@ from hlocc.support.frozen import frozen
 LARGEST_IMMEDIATE = 2**31 - 1
 
 
-class Address(NamedTuple):
+@frozen
+class Address:
     register: Value
     immediate: int
 

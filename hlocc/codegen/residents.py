@@ -1,7 +1,7 @@
 """A team's line of an operation in shared memory, at positions that may be computed at run time."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from hlocc.codegen.builder import Value
 from hlocc.codegen.folds import Values
@@ -11,13 +11,15 @@ from hlocc.codegen.memory import Address, load_vector, store_vector
 from hlocc.codegen.tile import Point, Tile, registers
 from hlocc.index.expr import Expr, Index
 from hlocc.ir.dtypes import DType
+from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE
 from hlocc.tiling.lines import Lines, Resident
 
 BANKS_BYTES = 128
 
 
-class Place(NamedTuple):
+@frozen
+class Place:
     position: Value
     ahead: int = 0  # So many positions further on: whole periods of the swizzle, which need no instruction.
 

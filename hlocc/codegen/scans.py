@@ -16,7 +16,7 @@ from hlocc.tiling.scans import Prefixes, sources
 
 
 def emit_prefixes(k: Kernel, step: Prefixes, write: Callable[[], None]) -> None:
-    scanner = _Scanner(k, step)
+    scanner = _WarpScan(k, step)
     stretch, run, element = step.stretches.stretch, step.stretches.run, step.stretches.element
     inputs, initial = sources(step.node, step.at)
     order = range(element.size)[:: -1 if step.node.attrs_as(Scan).is_reverse else 1]
@@ -41,7 +41,7 @@ def _select(condition: Value, chosen: Values, otherwise: Values) -> Values:
     return tuple(map(condition.select, chosen, otherwise))
 
 
-class _Scanner:
+class _WarpScan:
     def __init__(self, k: Kernel, step: Prefixes) -> None:
         self.k, self.body, self.stretches = k, step.node.calls[0], step.stretches
         self.buffers = [k.shared.buffer(buffer) for buffer in step.buffers]

@@ -7,7 +7,7 @@ from hlocc.codegen.builder import Value
 from hlocc.codegen.folds import Values, call
 from hlocc.codegen.indices import choose
 from hlocc.codegen.kernel import Kernel
-from hlocc.codegen.memory import load, predicated, store
+from hlocc.codegen.memory import Address, load, predicated, store
 from hlocc.codegen.scalar.convert import unpack
 from hlocc.codegen.tile import Tile, each, points, registers
 from hlocc.index.expr import ZERO, Expr, Index
@@ -57,7 +57,7 @@ def _apply_atomically(k: Kernel, step: Update) -> None:
         if (condition := k.indices.holds(write.value.guards, point)) is not False:
             address, value = buffer.address(k.indices, write.offset, point), updates[point]
             for i, part in enumerate(unpack(value) if value.dtype.is_complex else [value]):
-                place = address._replace(immediate=address.immediate + i * dtype.bytes).text(0)
+                place = Address(address.register, address.immediate + i * dtype.bytes).text(0)
                 predicated(condition, f"red.global.{ATOMICS[op]}.{suffix} {place}, $1;", [], address.register, part)
 
 

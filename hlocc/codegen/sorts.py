@@ -28,17 +28,17 @@ def emit_network(k: Kernel, step: Network) -> None:
     if step.merges_only:
         sorter.finish_level(builder.constant(levels, DType.S32))
         return
-    with sorter.round(builder.constant(0, DType.S32)) as hand:
+    with sorter.round(builder.constant(0, DType.S32)) as held:
         for level in range(1, bits + 1):
-            hand.merge(level)
+            held.merge(level)
     if levels > bits:
         with builder.loop(levels - bits) as turn:
-            with sorter.round(turn + 1, mirrored=True) as hand:
-                hand.merge(bits)
+            with sorter.round(turn + 1, mirrored=True) as held:
+                held.merge(bits)
             sorter.finish_level(turn + 1)
 
 
-class _Hand:
+class _HeldElements:
     """The elements that a thread holds in a round. Those past the end of the line stay where they are."""
 
     def __init__(self, step: Network, line: SharedLine, positions: list[Value]) -> None:
@@ -83,23 +83,23 @@ class _Sorter:
         barrier(k.builder)
 
     @contextmanager
-    def round(self, shift: Value, mirrored: bool = False) -> Iterator[_Hand]:
+    def round(self, shift: Value, mirrored: bool = False) -> Iterator[_HeldElements]:
         """Each thread holds elements whose positions differ in the bits from `shift` up."""
         indices, step, lane = self.k.indices, self.step, self.step.team.lane
         count = step.capacity // step.held
-        hands = Axis((loop_digit("hand", ceil_div(count, lane.size)), lane), count)
-        with indices.each(hands.digits[0]):
-            is_busy = shift.builder.constant(True, DType.PRED) & indices.holds(hands.guards, {})
+        shares = Axis((loop_digit("share", ceil_div(count, lane.size)), lane), count)
+        with indices.each(shares.digits[0]):
+            is_busy = shift.builder.constant(True, DType.PRED) & indices.holds(shares.guards, {})
             with shift.builder.when(is_busy):
-                number, below = indices.value(hands.position, {}), (shift.like(1) << shift) - 1
+                number, below = indices.value(shares.position, {}), (shift.like(1) << shift) - 1
                 first = (number & ~below) << self.bits | number & below
                 positions = [first | shift.like(i) << shift for i in range(step.held)]
                 if mirrored:
                     positions[step.held // 2 :] = [position ^ below for position in positions[step.held // 2 :]]
-                hand = _Hand(step, self.line, positions)
-                yield hand
+                held = _HeldElements(step, self.line, positions)
+                yield held
                 for i, position in enumerate(positions):
-                    self.line.store(Place(position), hand.values(i), hand.exists[i])
+                    self.line.store(Place(position), held.values(i), held.exists[i])
         barrier(shift.builder)
 
     def finish_level(self, bits: Value) -> None:
@@ -107,7 +107,7 @@ class _Sorter:
         builder = bits.builder
         with builder.loop((bits + (self.bits - 1)) / self.bits) as turn:
             left = bits - turn * self.bits
-            with self.round((left > self.bits).select(left - self.bits, 0)) as hand:
+            with self.round((left > self.bits).select(left - self.bits, 0)) as held:
                 for bit in reversed(range(self.bits)):
                     with builder.when(left > bit):
-                        hand.exchange(2**bit)
+                        held.exchange(2**bit)

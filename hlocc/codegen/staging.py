@@ -3,7 +3,7 @@
 from hlocc.codegen.builder import Value
 from hlocc.codegen.indices import choose
 from hlocc.codegen.kernel import Kernel
-from hlocc.codegen.memory import load, predicated, store, vectors
+from hlocc.codegen.memory import Address, load, predicated, store, vectors
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.tile import Tile, each, points, registers
 from hlocc.codegen.words import operand_list, to_words
@@ -75,9 +75,9 @@ def _copy(k: Kernel, stage: Stage) -> None:
             there = k.indices.holds(access.guards, point)
             address = k.inputs[access.node].address(k.indices, access.offset, point)
             if source:
-                address = address._replace(
-                    register=choose(there, address.register + (address.immediate - source.immediate), source.register),
-                    immediate=source.immediate,
+                address = Address(
+                    choose(there, address.register + (address.immediate - source.immediate), source.register),
+                    source.immediate,
                 )
             source, taken = address, choose(there, taken.like(size), taken)
         assert source

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from hlocc.codegen.builder import Builder, Value, llvm_type
+from hlocc.codegen.builder import Builder, Lane, Value, llvm_type
 from hlocc.codegen.scalar.convert import pack, unpack
 from hlocc.codegen.scalar.pairs import lane_of, pair_type
 from hlocc.ir.dtypes import DType
@@ -52,7 +52,7 @@ def _vector(builder: Builder, values: Sequence[Value], dtype: DType) -> Value:
     if len(values) == 1:
         return values[0].bitcast(dtype)
     kind, vector = f"<{len(values)} x {llvm_type(values[0].dtype)}>", "poison"
-    if (first := values[0].lane) and [value.lane for value in values] == [(first.pair, 0), (first.pair, 1)]:
+    if (first := values[0].lane) and [value.lane for value in values] == [Lane(first.pair, 0), Lane(first.pair, 1)]:
         vector = first.pair
     else:
         for i, value in enumerate(values):

@@ -52,14 +52,14 @@ class Unsound(InternalError):
 
 
 @dataclass(eq=False)
-class _Access:
+class _Event:
     who: Hashable
     time: int | None  # None while it is in flight.
     fenced: int | None = None  # For a store: when it became visible to the async proxy.
 
 
 @frozen
-class _Place:
+class _Location:
     """One stage of one team's part of a buffer, or a ring's mbarriers."""
 
     owner: Buffer | Ring
@@ -83,9 +83,9 @@ class _Warp:
     clock: Clock = field(default_factory=dict)
     values: dict[Digit, int] = field(default_factory=dict)
     turns: Counter[Hashable] = field(default_factory=Counter)  # How often it has passed each ring and barrier.
-    copies: list[list[_Access]] = field(default_factory=lambda: [[]])  # In groups. The last is still open.
-    products: list[tuple[list[_Access], list[Accumulator | Fragments]]] = field(default_factory=list)
-    unfenced: list[_Access] = field(default_factory=list)
+    copies: list[list[_Event]] = field(default_factory=lambda: [[]])  # In groups. The last is still open.
+    products: list[tuple[list[_Event], list[Accumulator | Fragments]]] = field(default_factory=list)
+    unfenced: list[_Event] = field(default_factory=list)
 
     def tick(self) -> int:
         self.clock[self] = self.clock.get(self, 0) + 1
@@ -135,9 +135,9 @@ class _Run:
             first += size
         buffers = list(memory.addresses)
         self.aliases = {a: [b for b in buffers if memory.are_aliased(a, b)] for a in buffers}
-        self.places: dict[Buffer | Ring, set[_Place]] = defaultdict(set)
-        self.stores: dict[_Place, dict[Hashable, _Access]] = defaultdict(dict)
-        self.loads: dict[_Place, dict[Hashable, _Access]] = defaultdict(dict)
+        self.places: dict[Buffer | Ring, set[_Location]] = defaultdict(set)
+        self.stores: dict[_Location, dict[Hashable, _Event]] = defaultdict(dict)
+        self.loads: dict[_Location, dict[Hashable, _Event]] = defaultdict(dict)
         self.phases: dict[Hashable, _Phase] = defaultdict(_Phase)
         self.signallers = {
             (signal.ring, signal.state): {warp for warp in self.warps if warp.role is role}
@@ -202,7 +202,7 @@ class _Run:
             case Advance(ring):
                 warp.turns[ring] += 1
             case InitRing(ring) if warp is self.warps[0]:
-                self._store(warp, _Place(ring), _Access(warp, warp.tick()))
+                self._store(warp, _Location(ring), _Event(warp, warp.tick()))
             case Signal() if not any(self._fails(warp, guard) for guard in step.guards):
                 self._signal(warp, step)
             case CommitCopies():
@@ -223,43 +223,43 @@ class _Run:
                 self._multiply(warp, step)
             case _ if not isinstance(step, Custom):
                 for buffer in step.loads:
-                    self._load(warp, self._place(warp, buffer), _Access(warp, warp.tick()))
+                    self._load(warp, self._place(warp, buffer), _Event(warp, warp.tick()))
                 for buffer in step.stores:
-                    self._store(warp, self._place(warp, buffer), _Access(warp, warp.tick()))
+                    self._store(warp, self._place(warp, buffer), _Event(warp, warp.tick()))
 
     @staticmethod
-    def _complete(warp: _Warp, accesses: list[_Access]) -> None:
+    def _complete(warp: _Warp, accesses: list[_Event]) -> None:
         for access in accesses:
             access.time = warp.tick()
 
-    def _place(self, warp: _Warp, buffer: Buffer, lag: int = 0) -> _Place:
+    def _place(self, warp: _Warp, buffer: Buffer, lag: int = 0) -> _Location:
         stage = (warp.turns[buffer.ring] - 1 - lag) % buffer.ring.stages if buffer.ring else 0
-        return _Place(buffer, stage, warp.first_thread // buffer.team if buffer.team else 0)
+        return _Location(buffer, stage, warp.first_thread // buffer.team if buffer.team else 0)
 
     def _stage(self, warp: _Warp, stage: Stage) -> None:
         place, ring = self._place(warp, stage.buffer, stage.lag), stage.buffer.ring
         if not stage.copy.uses_mbarrier:
-            store = _Access(warp, None if stage.copy is CP_ASYNC else warp.tick())
+            store = _Event(warp, None if stage.copy is CP_ASYNC else warp.tick())
             self._store(warp, place, store)
             warp.copies[-1] += [store] * (stage.copy is CP_ASYNC)
             return
         assert ring
-        self._load(warp, _Place(ring), _Access(warp, warp.tick()), through_proxy=True)
+        self._load(warp, _Location(ring), _Event(warp, warp.tick()), through_proxy=True)
         self.tma_time += 1
-        self._store(warp, place, _Access(ring, self.tma_time, fenced=self.tma_time))
+        self._store(warp, place, _Event(ring, self.tma_time, fenced=self.tma_time))
         full = self.phases[ring, "full", warp.turns[ring]]
         full.awaited_bytes -= stage.buffer.bytes
         full.clock[ring] = self.tma_time
 
     def _multiply(self, warp: _Warp, mma: Mma) -> None:
         is_asynchronous = mma.accumulator.atom.is_asynchronous
-        loads = [_Access(warp, None if is_asynchronous else warp.tick()) for _ in mma.tiles]
+        loads = [_Event(warp, None if is_asynchronous else warp.tick()) for _ in mma.tiles]
         for tile, load in zip(mma.tiles, loads):
             self._load(warp, self._place(warp, tile.buffer, tile.lag), load, through_proxy=is_asynchronous)
         if is_asynchronous:
             warp.products.append((loads, registers_in_use(mma)))
 
-    def _load(self, warp: _Warp, place: _Place, load: _Access, *, through_proxy: bool = False) -> None:
+    def _load(self, warp: _Warp, place: _Location, load: _Event, *, through_proxy: bool = False) -> None:
         name = place.owner.name
         if not self.stores[place]:
             raise Unsound(f"'{name}' is read before it is written")
@@ -271,7 +271,7 @@ class _Run:
         if isinstance(place.owner, Buffer):
             self.loads[place][warp] = load
 
-    def _store(self, warp: _Warp, place: _Place, store: _Access) -> None:
+    def _store(self, warp: _Warp, place: _Location, store: _Event) -> None:
         """Each warp writes a part of its own, and so races with others' stores only where another buffer lay."""
         earlier = list(self.loads[place].values())
         if own := self.stores[place].get(store.who):
@@ -298,7 +298,7 @@ class _Run:
         _merge(warp.clock, phase.clock)
 
     def _signal(self, warp: _Warp, signal: Signal) -> None:
-        self._load(warp, _Place(signal.ring), _Access(warp, warp.tick()))
+        self._load(warp, _Location(signal.ring), _Event(warp, warp.tick()))
         phase = self.phases[signal.ring, signal.state, warp.turns[signal.ring] - signal.lag]
         if warp in phase.arrived:
             raise Unsound(f"a stage of '{signal.ring.name}' is signalled {signal.state} twice")
@@ -308,7 +308,7 @@ class _Run:
 
     def _wait(self, warp: _Warp, wait: Wait) -> Running:
         ring = wait.ring
-        self._load(warp, _Place(ring), _Access(warp, warp.tick()))
+        self._load(warp, _Location(ring), _Event(warp, warp.tick()))
         turn = warp.turns[ring] - (ring.stages if wait.state == "empty" else 0)
         if turn <= 0:
             return

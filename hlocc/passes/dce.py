@@ -7,7 +7,7 @@ from hlocc.ir.ops import Op
 from hlocc.ir.rewrite import map_computations, rebuild
 from hlocc.options import Options
 from hlocc.passes.driver import apply_rules
-from hlocc.passes.loops.state import Imports, Loop, restated
+from hlocc.passes.loops.state import Imports, WhileLoop, restated
 from hlocc.passes.manager import Pass, note_fired
 from hlocc.passes.simplify.tuples import element_of_tuple
 
@@ -36,7 +36,7 @@ def _without_dead_state(computation: Computation) -> Computation:
     results = iter([used.get(node) for node in computation.callers if node.op is Op.WHILE])
 
     def slim(node: Instruction) -> Instruction | None:
-        if node.op is not Op.WHILE or (wanted := next(results)) is None or not (loop := Loop.of(node)):
+        if node.op is not Op.WHILE or (wanted := next(results)) is None or not (loop := WhileLoop.of(node)):
             return None
         if len(loop.needed(wanted)) == len(loop.updates):
             return None
@@ -60,7 +60,7 @@ def _used_elements(computation: Computation) -> dict[Instruction, set[int]]:
             parts.setdefault(node.operands[0], set()).add(node.attrs.index)
         elif node.op is Op.TUPLE and node in parts:
             whole.update(node.operands[index] for index in parts[node])
-        elif node.op is Op.WHILE and node in parts and (loop := Loop.of(node)):
+        elif node.op is Op.WHILE and node in parts and (loop := WhileLoop.of(node)):
             parts.setdefault(node.operands[0], set()).update(loop.needed(parts[node]))
         else:
             whole.update(node.operands)

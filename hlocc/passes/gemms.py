@@ -29,7 +29,7 @@ Groups = tuple[Ints, Ints, Ints]  # The dimensions that make up the batch and th
 
 
 @frozen
-class _Product:
+class _LibraryProduct:
     """`alpha` times a dot, with its dimensions in the given order."""
 
     dot: Instruction
@@ -57,10 +57,10 @@ def suits_cublas(node: Instruction) -> bool:
 
 
 def with_gemms(computation: Computation, options: Options) -> Computation:
-    products: dict[Instruction, _Product] = {}  # By the last instruction that each takes in.
+    products: dict[Instruction, _LibraryProduct] = {}  # By the last instruction that each takes in.
     for node in computation.instructions:
         if suits_cublas(node):
-            products[node] = _Product(node, tuple(range(node.shape.rank)))
+            products[node] = _LibraryProduct(node, tuple(range(node.shape.rank)))
         for x in node.operands:
             is_private = x in products and computation.users[x] == [node] and x is not computation.root
             if is_private and (longer := _taking_in(products[x], x, node, options)):
@@ -77,7 +77,9 @@ def with_gemms(computation: Computation, options: Options) -> Computation:
     return computation.ending_in(new[computation.root], effects)
 
 
-def _taking_in(product: _Product, value: Instruction, user: Instruction, options: Options) -> _Product | None:
+def _taking_in(
+    product: _LibraryProduct, value: Instruction, user: Instruction, options: Options
+) -> _LibraryProduct | None:
     if user.op is Op.TRANSPOSE:
         moved = replace(product, order=tuple(product.order[d] for d in user.attrs_as(Dims).dimensions))
         return moved if moved.arrangement else None
@@ -118,7 +120,7 @@ def _as_matrices(side: Side) -> Side:
     return Side(build.reshape(x, [sizes[g] for g in order]), (order.index(0),), (order.index(2),), side.precision)
 
 
-def _call(product: _Product, dot: Instruction, last: Instruction) -> Instruction:
+def _call(product: _LibraryProduct, dot: Instruction, last: Instruction) -> Instruction:
     """`dot` is the product's, with its operands as they now are."""
     lhs, rhs = map(_as_matrices, sides(dot))
 

@@ -21,7 +21,7 @@ class Pass:
 
 
 @frozen
-class Step:
+class PassRun:
     """One run of one pass."""
 
     pass_: Pass
@@ -35,7 +35,7 @@ class Step:
         return self.after is not self.before
 
 
-Observer = Callable[[Step], None]
+Observer = Callable[[PassRun], None]
 
 _fired: ContextVar[Counter[str]] = ContextVar("fired")
 
@@ -55,7 +55,7 @@ def run_passes(
 ) -> Module:
     done: set[Pass] = set()  # Those that would leave the module as it is.
     for pass_ in passes:
-        step = Step(pass_, module, module, 0, Counter()) if pass_ in done else _run(pass_, module, options)
+        step = PassRun(pass_, module, module, 0, Counter()) if pass_ in done else _run(pass_, module, options)
         if step.changed:
             done.clear()
         if pass_.is_idempotent or not step.changed:
@@ -68,7 +68,7 @@ def run_passes(
     return module
 
 
-def _run(pass_: Pass, module: Module, options: Options) -> Step:
+def _run(pass_: Pass, module: Module, options: Options) -> PassRun:
     fired: Counter[str] = Counter()
     outer = _fired.set(fired)
     started = time.perf_counter()
@@ -76,10 +76,10 @@ def _run(pass_: Pass, module: Module, options: Options) -> Step:
         after = pass_.run(module, options)
     finally:
         _fired.reset(outer)
-    return Step(pass_, module, after, time.perf_counter() - started, fired)
+    return PassRun(pass_, module, after, time.perf_counter() - started, fired)
 
 
-def _verify(step: Step) -> None:
+def _verify(step: PassRun) -> None:
     try:
         verify(step.after)
     except CompileError as error:

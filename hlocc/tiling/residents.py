@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from hlocc.index.digits import ceil_div, power_of_two_above
 from hlocc.index.moves import Access
@@ -10,6 +9,7 @@ from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.kernel.steps import Write, along
 from hlocc.options import Options
+from hlocc.support.frozen import frozen
 from hlocc.tiling.ffts import plan_transform, transform_capacity, transform_share
 from hlocc.tiling.lines import RESIDENT_BYTES, Lines, Resident, Team, element_bytes, power_of_two_below
 from hlocc.tiling.region import Piece, Region
@@ -18,7 +18,8 @@ from hlocc.tiling.sorts import plan_network, sort_capacity, sort_share
 from hlocc.tiling.trace import trace, written
 
 
-class Algorithm(NamedTuple):
+@frozen
+class Algorithm:
     capacity: Callable[[Instruction], int]  # Slots for one line.
     share: Callable[[Instruction], int]  # Elements for one thread.
     plan: Callable[[Instruction, Team], Resident]

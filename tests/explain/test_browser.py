@@ -43,6 +43,7 @@ def test_every_view(report):
 
     go(page, "Code")
     expect(page.locator(".hlo")).to_contain_text("ROOT second = f32[256,256] dot(")
+    expect(page.locator(".schedule")).to_contain_text("mma second += second.left @ second.right")
     expect(page.locator(".ptx")).to_contain_text(".entry k1_second_fusion")
 
     go(page, "Memory")

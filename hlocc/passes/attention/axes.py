@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from hlocc.ir import build
 from hlocc.ir.attrs import Dims
@@ -13,11 +12,11 @@ from hlocc.support.frozen import frozen
 
 
 @frozen(eq=False)
-class Axis:
+class NamedAxis:
     size: int  # Over 1: a dimension of size 1 has no axes.
 
 
-Order = tuple[Axis, ...]  # Most significant first.
+Order = tuple[NamedAxis, ...]  # Most significant first.
 
 
 class Mismatch(Exception):
@@ -27,15 +26,15 @@ class Mismatch(Exception):
 class TooCoarse(Exception):
     """A dimension ends inside an axis, which must become two."""
 
-    def __init__(self, axis: Axis, outer: int) -> None:
+    def __init__(self, axis: NamedAxis, outer: int) -> None:
         self.axis, self.outer = axis, outer
 
 
 def fresh(*sizes: int) -> Order:
-    return tuple(Axis(size) for size in sizes if size > 1)
+    return tuple(NamedAxis(size) for size in sizes if size > 1)
 
 
-def size_of(order: Iterable[Axis]) -> int:
+def size_of(order: Iterable[NamedAxis]) -> int:
     return math.prod(axis.size for axis in order)
 
 
@@ -43,11 +42,11 @@ def joined(groups: Iterable[Order]) -> Order:
     return tuple(axis for group in groups for axis in group)
 
 
-def among(order: Order, others: Iterable[Axis]) -> Order:
+def among(order: Order, others: Iterable[NamedAxis]) -> Order:
     return tuple(filter(set(others).__contains__, order))
 
 
-def without(order: Order, others: Iterable[Axis]) -> Order:
+def without(order: Order, others: Iterable[NamedAxis]) -> Order:
     dropped = set(others)
     return tuple(axis for axis in order if axis not in dropped)
 
@@ -66,7 +65,8 @@ def grouped(order: Order, dims: Sequence[int]) -> list[Order]:
     return groups
 
 
-class Labelled(NamedTuple):
+@frozen
+class Labelled:
     """An array whose elements lie in the row-major order of some axes."""
 
     node: Instruction
@@ -116,25 +116,26 @@ class Labelled(NamedTuple):
         return build.broadcast(build.reshape(x, (size_of(groups[d]) for d in kept)), map(size_of, groups), kept)
 
 
-class Product(NamedTuple):
+@frozen
+class LabelledDot:
     """A dot, with the axes of each dimension of its operands."""
 
     node: Instruction
     groups: tuple[list[Order], list[Order]]
 
     @staticmethod
-    def of_result(result: Labelled) -> "Product":
+    def of_result(result: Labelled) -> "LabelledDot":
         (left, right), known = sides(result.node), iter(result.groups)
         batch = [next(known) for _ in left.batch]
         shared = batch + [fresh(left.operand.shape.dims[d]) for d in left.contracting]
-        return Product(result.node, (_groups(left, shared, known), _groups(right, shared, known)))
+        return LabelledDot(result.node, (_groups(left, shared, known), _groups(right, shared, known)))
 
     @staticmethod
-    def of_operand(dot: Instruction, side: int, known: list[Order]) -> "Product":
+    def of_operand(dot: Instruction, side: int, known: list[Order]) -> "LabelledDot":
         own, other = sides(dot)[side], sides(dot)[1 - side]
         shared = [known[d] for d in own.batch + own.contracting]
         groups = _groups(other, shared, [fresh(other.operand.shape.dims[d]) for d in other.free])
-        return Product(dot, (groups, known) if side else (known, groups))
+        return LabelledDot(dot, (groups, known) if side else (known, groups))
 
     def operand(self, side: int) -> Labelled:
         return Labelled(self.node.operands[side], joined(self.groups[side]))

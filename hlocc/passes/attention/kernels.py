@@ -12,7 +12,7 @@ from hlocc.ir.graph import Computation, Instruction, post_order
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import SEED, SOFTMAX, marked, scalar_constant
 from hlocc.options import Options
-from hlocc.passes.attention.axes import Labelled, Mismatch, Order, Product, among, grouped, size_of, without
+from hlocc.passes.attention.axes import Labelled, LabelledDot, Mismatch, Order, among, grouped, size_of, without
 from hlocc.passes.attention.scores import VIEWS, Scores, Sink
 from hlocc.support.frozen import frozen
 from hlocc.target import Target
@@ -61,7 +61,7 @@ class Roles:
         return Roles(self.batch + parts, self.rows, columns, parts)
 
 
-def streamed_side(dot: Product, columns: Order) -> int:
+def streamed_side(dot: LabelledDot, columns: Order) -> int:
     for side in (1, 0):
         if columns and set(columns) <= set(dot.free(side)):
             return side

@@ -1,7 +1,6 @@
 """What takes the place of each sink: the softmax in one kernel, and the rest in kernels that recompute the scores."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,16 +11,18 @@ from hlocc.ir.ops import Op
 from hlocc.ir.queries import SOFTMAX, constant_of, marked
 from hlocc.ir.term import Term
 from hlocc.options import Options
-from hlocc.passes.attention.axes import Labelled, Order, Product, among, joined, size_of, without
+from hlocc.passes.attention.axes import Labelled, LabelledDot, Order, among, joined, size_of, without
 from hlocc.passes.attention.kernels import KernelWriter, Roles
 from hlocc.passes.attention.scores import Proportion, Scores, Sink, unconverted
+from hlocc.support.frozen import frozen
 
 LOWEST = float(np.finfo(np.float32).min)
 MOST_PRODUCTS = 2  # In one kernel,
 MOST_WIDTH = 256  # and their columns together.
 
 
-class _Rows(NamedTuple):
+@frozen
+class _Rows:
     groups: tuple[Order, Order]
     total: Term  # Of each one's exponentials.
     start: float  # Of the maximum, as written.
@@ -89,7 +90,7 @@ class Rewriter:
 
         rows = _Rows((without(roles.batch, roles.parts), roles.rows), results[total], start)
         maximum = Labelled(rows.unless_empty(results[top.node], -math.inf).node, joined(rows.groups))
-        self._replace(sink, *maximum)
+        self._replace(sink, maximum.node, maximum.order)
         for other, proportion in online.items():
             value, groups = results[folds[other]], (*rows.groups, other.width) if other.product else rows.groups
             value = value if other in finished else self._with_outer_factors(value, groups, proportion, rows)
@@ -180,7 +181,7 @@ def _joined_parts(totals: list[Term], roles: Roles) -> list[Term]:
     return [top, *((other * shares.broadcast(other.dims, (0, 1, 2))).sum([1]) for other in others)]
 
 
-def _cotangent(dot: Product, output: Sink) -> Labelled | None:
+def _cotangent(dot: LabelledDot, output: Sink) -> Labelled | None:
     """The dot's other operand, with the output's axes, if one is the output's matrix and its features are folded."""
     if not output.product:
         return None

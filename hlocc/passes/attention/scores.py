@@ -8,7 +8,7 @@ from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, post_order
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import constant_of, reducer_op
-from hlocc.passes.attention.axes import Labelled, Mismatch, Order, Product, among, joined, without
+from hlocc.passes.attention.axes import Labelled, LabelledDot, Mismatch, Order, among, joined, without
 from hlocc.support.frozen import frozen
 
 FLOATS = (DType.BF16, DType.F16, DType.F32)
@@ -24,7 +24,7 @@ class Sink:
     result: Labelled
     term: Instruction
     columns: Order  # The axes that it folds.
-    product: Product | None = None
+    product: LabelledDot | None = None
     side: int = 0  # Of the product's operands, that which is the term.
 
     @property
@@ -76,7 +76,7 @@ class Scores:
         folds = {user: None for node in self.arrays for user in computation.users[node] if not self._passes_on(user)}
         self.sinks = [self._sink(node, maximum) for node in sorted(folds, key=computation.position.__getitem__)]
         self.maximum = next(sink for sink in self.sinks if sink.node is maximum)
-        self.dots = {node: Product.of_result(array) for node, array in self.arrays.items() if node.op is Op.DOT}
+        self.dots = {node: LabelledDot.of_result(array) for node, array in self.arrays.items() if node.op is Op.DOT}
         shifts = [node for node in self.arrays if any(unconverted(x.node) is maximum for x in self.sides(node))]
         if len(shifts) != 1 or computation.root in self.arrays or not any(sink.product for sink in self.sinks):
             raise Mismatch
@@ -110,7 +110,7 @@ class Scores:
             raise Mismatch
         term = self.arrays[node.operands[sides[0]]]
         if node.op is Op.DOT:
-            product = Product.of_operand(node, sides[0], term.groups)
+            product = LabelledDot.of_operand(node, sides[0], term.groups)
             return Sink(product.result, term.node, product.contracted, product, sides[0])
         start = constant_of(node.operands[1]) if node.op is Op.REDUCE else None
         if start is None or not (start < math.inf if node is maximum else start == 0 and _is_sum(node)):

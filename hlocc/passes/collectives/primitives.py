@@ -25,7 +25,7 @@ MOST_GATHERED_BYTES = 2**18  # Past this, each rank reduces a share: a second ex
 
 
 @frozen
-class _Team:
+class _RankGroup:
     """The groups of one instruction. A stack is an array whose first dimension counts the members of a group."""
 
     node: Instruction
@@ -109,7 +109,7 @@ def _folded(stack: Instruction, reducer: Computation) -> Instruction:
     return build.convert(build.reshape(stack, stack.shape.dims[1:]), dtype)
 
 
-def _one_array(team: _Team, x: Instruction) -> Instruction:
+def _one_array(team: _RankGroup, x: Instruction) -> Instruction:
     node = team.node
     axis = next(iter(node.attrs_as(attrs.Collective).dimensions), 0)
     match node.op:
@@ -126,7 +126,7 @@ def _one_array(team: _Team, x: Instruction) -> Instruction:
     return build.make(node.op, [x], node.attrs, like=x.shape)
 
 
-def _ragged(team: _Team) -> Instruction:
+def _ragged(team: _RankGroup) -> Instruction:
     """Sizes are known only on the device, so every member gets all the rows, and picks its own."""
     source, output, *tables = team.node.operands
     if not (source.shape.size and output.shape.size and tables[0].shape.size):
@@ -139,7 +139,7 @@ def _ragged(team: _Team) -> Instruction:
 
 
 def _rewritten(ranks: Ranks, options: Options, node: Instruction) -> Instruction | None:
-    team = _Team(node, ranks, ranks.groups(node), options)
+    team = _RankGroup(node, ranks, ranks.groups(node), options)
     members = {rank for group in team.groups for rank in group}
     if node.op not in (Op.COLLECTIVE_PERMUTE, Op.COLLECTIVE_BROADCAST) and len(members) < ranks.count:
         left_out = next(rank for rank in range(ranks.count) if rank not in members)

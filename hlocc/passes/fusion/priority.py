@@ -5,19 +5,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import count
 from operator import attrgetter
-from typing import NamedTuple
 
 from hlocc.ir.graph import Instruction
 from hlocc.passes.fusion.groups import Group, Groups
 from hlocc.passes.fusion.judge import Judge
 from hlocc.passes.manager import note_fired
+from hlocc.support.frozen import frozen
 from hlocc.tiling.cost import LAUNCH_US
 
 NEIGHBOURS = 6  # The most readers of one value that are considered together.
 SLIGHT = 0.05
-# A petty move is costly to plan and saves a launch at most. It is made without a look at its rivals, and a group that
+# A minor move is costly to plan and saves a launch at most. It is made without a look at its rivals, and a group that
 # has refused a few is offered no more.
-PETTY_US = 1.25 * LAUNCH_US
+MINOR_US = 1.25 * LAUNCH_US
 COSTLY_TO_PLAN = 96  # Instructions.
 PATIENCE = 4
 SIBLING_BYTES = 4096  # A smaller shared operand is no reason to merge.
@@ -25,7 +25,8 @@ SIBLING_BYTES = 4096  # A smaller shared operand is no reason to merge.
 _BYTES = attrgetter("shape.bytes")
 
 
-class Move(NamedTuple):
+@frozen
+class Merge:
     rule: str
     old: tuple[Group, ...]
     copied: Group | None = None  # If given, it is the last of them, and each other takes a copy. Else all become one.
@@ -40,13 +41,13 @@ class Move(NamedTuple):
 
 def merge_by_priority(groups: Groups, judge: Judge) -> None:
     """A move enters the queue with what it could save at best, and is planned only when that puts it first."""
-    queue: list[tuple[float, int, Move, list[Group] | None]] = []
+    queue: list[tuple[float, int, Merge, list[Group] | None]] = []
     queued: set[frozenset[Group]] = set()
     order = count()
     # A group that has only taken in something slight stands for its former self, whose failed moves are not retried.
     ancestor: dict[Group, Group] = {}
     failed: set[tuple[bool, frozenset[Group]]] = set()
-    petty_failures: Counter[Group] = Counter()
+    minor_failures: Counter[Group] = Counter()
 
     def consider(group: Group) -> None:
         for move in _moves(groups, group):
@@ -65,15 +66,15 @@ def merge_by_priority(groups: Groups, judge: Judge) -> None:
             continue
         if new is None:
             largest = max(old, key=lambda group: len(group.members))
-            is_petty = -priority < PETTY_US and sum([len(group.members) for group in old]) > COSTLY_TO_PLAN
-            if is_petty and petty_failures[largest] >= PATIENCE:
+            is_minor = -priority < MINOR_US and sum([len(group.members) for group in old]) > COSTLY_TO_PLAN
+            if is_minor and minor_failures[largest] >= PATIENCE:
                 continue
             new = move.new(groups)
             if (saving := _saving(groups, judge, move, new)) <= 0:
                 failed.add(lineage)
-                petty_failures[largest] += is_petty
+                minor_failures[largest] += is_minor
                 continue
-            if queue and queue[0][0] <= -saving and not is_petty:
+            if queue and queue[0][0] <= -saving and not is_minor:
                 heapq.heappush(queue, (-saving, next(order), move, new))
                 continue
         groups.replace(old, new)
@@ -89,7 +90,7 @@ def _work_us(group: Group) -> float:
     return (group.us or LAUNCH_US) - LAUNCH_US
 
 
-def _best_saving(move: Move, judge: Judge) -> float:
+def _best_saving(move: Merge, judge: Judge) -> float:
     """A launch, and the traffic of the values that the groups pass or share."""
     if move.copied:
         passed = _bytes(move.copied.owned) * len(move.old)
@@ -103,7 +104,7 @@ def _bytes(nodes: Iterable[Instruction]) -> int:
     return sum(map(_BYTES, nodes))
 
 
-def _saving(groups: Groups, judge: Judge, move: Move, new: list[Group]) -> float:
+def _saving(groups: Groups, judge: Judge, move: Merge, new: list[Group]) -> float:
     if not move.copied:
         return sum([judge.time(groups, part) for part in move.parts]) - judge.time(groups, new[0])
     # A copy spares its taker the loading of one value at best, so the first bad one often settles it.
@@ -116,28 +117,28 @@ def _saving(groups: Groups, judge: Judge, move: Move, new: list[Group]) -> float
     return saving
 
 
-def _moves(groups: Groups, group: Group) -> Iterator[Move]:
+def _moves(groups: Groups, group: Group) -> Iterator[Merge]:
     """Those that involve the group."""
     if not group.members:
         return
     yield from _copies(groups, group)
     for consumer in _nearest(group, groups.consumers(group)):
-        yield Move("into_consumer", (group, consumer))
+        yield Merge("into_consumer", (group, consumer))
     for producer in groups.producers(group):
         if producer.members:
             yield from _copies(groups, producer)
-            yield Move("into_consumer", (producer, group))
+            yield Merge("into_consumer", (producer, group))
     for node in group.inputs:
         if 1 < len(groups.readers[node]) <= 4 * NEIGHBOURS and node.shape.bytes >= SIBLING_BYTES:
             for sibling in _nearest(group, groups.readers[node]):
-                yield Move("siblings", (group, sibling))
+                yield Merge("siblings", (group, sibling))
 
 
-def _copies(groups: Groups, producer: Group) -> Iterator[Move]:
+def _copies(groups: Groups, producer: Group) -> Iterator[Merge]:
     if len(producer.owned) == 1:
         readers = groups.readers[next(iter(producer.owned))]
         if 1 < len(readers) <= 2 * NEIGHBOURS and all(reader.members for reader in readers):
-            yield Move("copy_into_consumers", (*readers, producer), producer)
+            yield Merge("copy_into_consumers", (*readers, producer), producer)
 
 
 def _nearest(group: Group, others: Iterable[Group]) -> list[Group]:

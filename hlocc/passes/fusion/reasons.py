@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Hashable, Iterator
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import Literal
 
 from hlocc.ir.attrs import CustomCall
 from hlocc.ir.graph import Computation, Instruction
@@ -10,15 +11,16 @@ from hlocc.ir.ops import Op
 from hlocc.ir.queries import CUBLAS, is_marked
 from hlocc.options import Options
 from hlocc.passes.fusion import FUSION
+from hlocc.passes.fusion.components import Component, Components, Origin
 from hlocc.passes.fusion.judge import Judge, Verdict
-from hlocc.passes.fusion.strands import Origin, Strand, Strands
 from hlocc.support.frozen import frozen
 from hlocc.tiling.region import Region
 
 Cause = Literal["not a kernel", "barrier", "dependency", "refused", "slower", "disabled", "missed"]
 
 
-class Reason(NamedTuple):
+@frozen
+class Reason:
     cause: Cause
     text: str
     cure: str | None = None  # What the user could do so that they fuse, after "try to".
@@ -63,28 +65,33 @@ class Reasons:
         self._options, self._judge = options, Judge(options)
         self._first_alike: dict[Hashable, Region] = {}
 
-    def separations(self, strands: Strands) -> Iterator[Separation]:
-        """One for each pair of launches. Where several strands cross, the reason is that of the heaviest."""
-        crossings: dict[tuple[Instruction, Instruction], list[tuple[Origin, Strand]]] = {}
-        for consumer in strands.all:
+    def separations(self, components: Components) -> Iterator[Separation]:
+        """One for each pair of launches. Where several components cross, the reason is that of the heaviest."""
+        crossings: dict[tuple[Instruction, Instruction], list[tuple[Origin, Component]]] = {}
+        for consumer in components.all:
             for origin in consumer.origins:
-                holder = strands.owner[origin.node].holder
+                holder = components.owner[origin.node].holder
                 if origin.bytes and holder.op not in (Op.PARAMETER, Op.CONSTANT, Op.RECV):
                     crossings.setdefault((holder, consumer.holder), []).append((origin, consumer))
         for holders, crossing in crossings.items():
             origin, consumer = max(crossing, key=lambda pair: pair[0].bytes)
-            producer, size = strands.owner[origin.node], sum(each.bytes for each, _ in crossing)
-            region = strands.region(producer, consumer)
+            producer, size = components.owner[origin.node], sum(each.bytes for each, _ in crossing)
+            region = components.region(producer, consumer)
             kept = [each for each in consumer.origins if each.node in region.outputs]
-            reason = self._reason(strands, producer, consumer, origin.barrier, region)
+            reason = self._reason(components, producer, consumer, origin.barrier, region)
             if kept and reason.cause in ("refused", "slower"):
                 besides = f"'{kept[0].node.name}' is needed elsewhere too, so it would be written to memory anyway"
-                reason = reason._replace(text=f"{reason.text}; {besides}")
+                reason = replace(reason, text=f"{reason.text}; {besides}")
             saved = 2 * size - sum(each.bytes for each in kept)
-            yield Separation(*holders, origin.node, _reader(strands, consumer, origin), size, saved, reason)
+            yield Separation(*holders, origin.node, _reader(components, consumer, origin), size, saved, reason)
 
     def _reason(
-        self, strands: Strands, producer: Strand, consumer: Strand, barrier: Instruction | None, region: Region
+        self,
+        components: Components,
+        producer: Component,
+        consumer: Component,
+        barrier: Instruction | None,
+        region: Region,
     ) -> Reason:
         for holder in (producer.holder, consumer.holder):
             if nature := _not_a_kernel(holder):
@@ -92,14 +99,14 @@ class Reasons:
         if barrier:
             text = f"the {barrier.op} '{barrier.name}' lies between them, and no kernel may span one"
             return Reason("barrier", text, "remove it; in JAX it comes from checkpoint or optimization_barrier")
-        if third := strands.between(producer, consumer):
+        if third := components.between(producer, consumer):
             name = third.holder.name
             text = f"'{name}' has to run between them: it depends on the first, and the second reads it"
             return Reason("dependency", text, f"get '{name}' fused with one of them first, or do without its result")
         together = self._verdict(region)
         if isinstance(together, str):
             return Reason("refused", together)
-        apart = [v for s in (producer, consumer) if isinstance(v := self._judge.verdict(strands.region(s)), Verdict)]
+        apart = [v for s in (producer, consumer) if isinstance(v := self._judge.verdict(components.region(s)), Verdict)]
         change_us = together.estimate.us - sum(verdict.estimate.us for verdict in apart)
         if change_us >= 0:
             return Reason("slower", self._what_grows(together, apart), None, change_us)
@@ -143,15 +150,15 @@ class Reasons:
         return f"{meanings[worst]} grows"
 
 
-def _reader(strands: Strands, consumer: Strand, origin: Origin) -> Instruction:
+def _reader(components: Components, consumer: Component, origin: Origin) -> Instruction:
     """The first instruction that works on the array."""
     inside, views = set(consumer.nodes), set[Instruction]()
     for node in consumer.nodes:
         outside = (
-            source.node for operand in node.operands if operand not in inside for source in strands.origins(operand)
+            source.node for operand in node.operands if operand not in inside for source in components.origins(operand)
         )
         if not views.isdisjoint(node.operands) or origin.node in outside:
-            if node not in strands.bitcasts:
+            if node not in components.bitcasts:
                 return node
             views.add(node)
     return consumer.holder

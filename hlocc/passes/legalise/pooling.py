@@ -22,7 +22,7 @@ def select_and_scatter(node: Instruction) -> Instruction:
     result = initial.to(scatter.root.shape.arrays()[0].dtype).broadcast(operand.dims)
     if not source.node.shape.size:
         return result.node
-    axes = [_Axis(size, w) for size, w in zip(operand.dims, window)]
+    axes = [_WindowAxis(size, w) for size, w in zip(operand.dims, window)]
     choices, values = (_spread(x, axes) for x in (_choices(operand, window, select), source))
 
     def collect(turn: int | Term, result: Term, choices: Term, values: Term) -> Term:
@@ -63,7 +63,7 @@ def _choices(operand: Term, window: Sequence[WindowDim], select: Computation) ->
 
 
 @frozen
-class _Axis:
+class _WindowAxis:
     size: int
     window: WindowDim
 
@@ -77,7 +77,7 @@ class _Axis:
         return (self.size - 1) * self.window.base_dilation + 1
 
 
-def _spread(x: Term, axes: Sequence[_Axis]) -> Term:
+def _spread(x: Term, axes: Sequence[_WindowAxis]) -> Term:
     """Each window's value over the stride that it begins, padded so that `_aligned` is a slice."""
     padding = []
     for d, axis in enumerate(axes):
@@ -89,7 +89,7 @@ def _spread(x: Term, axes: Sequence[_Axis]) -> Term:
     return Term(build.pad(x.node, x.lift(NOWHERE).node, padding))
 
 
-def _aligned(spread: Term, axes: Sequence[_Axis], turn: int | Term) -> Term:
+def _aligned(spread: Term, axes: Sequence[_WindowAxis], turn: int | Term) -> Term:
     """For each element, the value of one of the windows that can cover it. Turns take them in row-major order."""
     periods = [math.prod(later.overlap for later in axes[d + 1 :]) for d in range(len(axes))]
     if isinstance(turn, int):

@@ -9,7 +9,7 @@ from hlocc.ir.queries import trip_count, with_trip_count
 from hlocc.ir.rewrite import map_computations, rebuild
 from hlocc.options import Options
 from hlocc.passes.driver import pass_of, rule
-from hlocc.passes.loops.state import Loop
+from hlocc.passes.loops.state import WhileLoop
 from hlocc.passes.manager import Pass
 from hlocc.passes.safety import is_pure
 from hlocc.passes.simplify.values import MIRRORED, either_way, limits, number
@@ -37,11 +37,11 @@ def count_trips(node: Instruction) -> Instruction | None:
 
 def proven_trips(node: Instruction) -> int | None:
     """None also if the condition has an effect, since a counted loop does not run its condition."""
-    loop = Loop.of(node)
+    loop = WhileLoop.of(node)
     return _trips(loop) if loop and all(map(is_pure, loop.condition.instructions)) else None
 
 
-def _trips(loop: Loop) -> int | None:
+def _trips(loop: WhileLoop) -> int | None:
     match loop.condition.root:
         case Instruction(Op.COMPARE, [a, b], Comparison(direction)) if a.shape.dtype.is_integer:
             trips = _trips_until(loop, a, direction, b)
@@ -49,7 +49,7 @@ def _trips(loop: Loop) -> int | None:
     return 0 if number(loop.condition.root) == 0 else None
 
 
-def _trips_until(loop: Loop, counter: Instruction, direction: str, limit: Instruction) -> int | None:
+def _trips_until(loop: WhileLoop, counter: Instruction, direction: str, limit: Instruction) -> int | None:
     if counter not in loop.reads:
         return None
     index = loop.reads[counter]
@@ -71,7 +71,7 @@ def _trips_until(loop: Loop, counter: Instruction, direction: str, limit: Instru
     return None
 
 
-def _step(loop: Loop, index: int) -> int | None:
+def _step(loop: WhileLoop, index: int) -> int | None:
     update = loop.updates[index]
     match update:
         case Instruction(Op.ADD):
@@ -82,7 +82,7 @@ def _step(loop: Loop, index: int) -> int | None:
     return None
 
 
-def _fixed(loop: Loop, node: Instruction) -> int | None:
+def _fixed(loop: WhileLoop, node: Instruction) -> int | None:
     """The value of a constant, or of an element of the state that starts as one and never changes."""
     if node in loop.reads and loop.is_invariant(loop.reads[node]):
         return _integer(loop.initial[loop.reads[node]])

@@ -5,7 +5,7 @@ from hlocc.ir.attrs import TupleIndex
 from hlocc.ir.graph import Instruction, post_order
 from hlocc.ir.ops import Kind, Op
 from hlocc.passes.driver import pass_of, rule
-from hlocc.passes.loops.state import Imports, Loop, restated
+from hlocc.passes.loops.state import Imports, WhileLoop, restated
 from hlocc.passes.relink import relink
 from hlocc.passes.safety import is_pure
 from hlocc.passes.simplify.tuples import element_of_tuple
@@ -33,7 +33,7 @@ def unchanged_result(node: Instruction) -> Instruction | None:
 @rule(Op.WHILE)
 def sink_generated(node: Instruction) -> Instruction | None:
     """Constants, iotas and broadcasts are made where they are used, rather than stored and loaded."""
-    loop = Loop.of(node)
+    loop = WhileLoop.of(node)
     if loop is None:
         return None
     values = {
@@ -53,7 +53,7 @@ def _is_generated(node: Instruction) -> bool:
 @rule(Op.WHILE)
 def hoist(node: Instruction) -> Instruction | None:
     """Work on values that never change is done once, before the loop."""
-    loop = Loop.of(node)
+    loop = WhileLoop.of(node)
     if loop is None:
         return None
     worthy = _worth_hoisting(loop)
@@ -68,7 +68,7 @@ def hoist(node: Instruction) -> Instruction | None:
     return restated(loop, loop.varying(), Imports(values, list(values.values())))
 
 
-def _worth_hoisting(loop: Loop) -> set[Instruction]:
+def _worth_hoisting(loop: WhileLoop) -> set[Instruction]:
     """The invariant arrays that take work to make, and no more bytes to load than what they are made from."""
     loaded: dict[Instruction, int] = {}  # For each invariant, about how many bytes a kernel loads to have it.
     worthy: set[Instruction] = set()

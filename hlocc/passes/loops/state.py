@@ -14,7 +14,7 @@ from hlocc.support.frozen import frozen
 
 
 @frozen
-class Loop:
+class WhileLoop:
     node: Instruction
     condition: Computation
     body: Computation
@@ -23,21 +23,21 @@ class Loop:
     reads: Mapping[Instruction, int]  # The instructions of the condition and the body that are an element.
 
     @staticmethod
-    def of(node: Instruction) -> "Loop | None":
+    def of(node: Instruction) -> "WhileLoop | None":
         """None if the state is a tuple that the loop handles as a whole, or has no element to keep effects alive."""
         (condition, body), [start] = node.calls, node.operands
         if not (is_regular(condition) and is_regular(body)):
             return None
         if not node.shape.is_tuple:
             reads = {condition.parameters[0]: 0, body.parameters[0]: 0}
-            return Loop(node, condition, body, [start], [body.root], reads)
+            return WhileLoop(node, condition, body, [start], [body.root], reads)
         if node.has_effect and not node.shape.elements:
             return None
         users = [user for part in node.calls for user in part.users[part.parameters[0]]]
         if body.root.op is not Op.TUPLE or any(user.op is not Op.GET_TUPLE_ELEMENT for user in users):
             return None
         reads = {user: user.attrs_as(TupleIndex).index for user in users}
-        return Loop(node, condition, body, build.elements(start), body.root.operands, reads)
+        return WhileLoop(node, condition, body, build.elements(start), body.root.operands, reads)
 
     def is_invariant(self, index: int) -> bool:
         return self.reads.get(self.updates[index]) == index
@@ -70,7 +70,7 @@ class Imports:
     carried: Sequence[Instruction] = ()  # These join the state. The rest of each value is computed again inside.
 
 
-def restated(loop: Loop, results: Iterable[int], imports: Imports) -> Instruction:
+def restated(loop: WhileLoop, results: Iterable[int], imports: Imports) -> Instruction:
     """A replacement for the loop that carries only what it needs for some elements of its result.
 
     The other elements keep their initial values.

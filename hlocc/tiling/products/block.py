@@ -100,7 +100,7 @@ class _Folder:
         each_trip = [access for access in sources if step in digits_of(access.at)]
         yield from self.provide([access for access in sources if access not in each_trip])
 
-        phase = _Phase(self.multiplier, dataflow, folds, is_loop=step.size > 1 and step in axis.digits)
+        phase = _FoldGroup(self.multiplier, dataflow, folds, is_loop=step.size > 1 and step in axis.digits)
         yield from map(Clear, phase.totals)
         if phase.is_loop:
             masking = self._masking(folds, each_trip)
@@ -179,7 +179,7 @@ def _term(dataflow: Dataflow, fold: Access) -> Access:
     return fold_accesses(fold.node, fold.at, axis.position)[0]
 
 
-class _Phase:
+class _FoldGroup:
     """Folds that are done together: totals in scalar registers, and products in accumulators."""
 
     def __init__(self, multiplier: Multiplier, dataflow: Dataflow, folds: Sequence[Access], is_loop: bool) -> None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import NamedTuple
 
 from hlocc.index.digits import ceil_div, hardware_digits
 from hlocc.index.expr import ZERO, Expr, Level, Lookup, digits_of, unguarded
@@ -13,6 +12,7 @@ from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import constant_of
+from hlocc.support.frozen import frozen
 from hlocc.tiling.products.softmax import ScoreTile
 from hlocc.tiling.region import Region
 
@@ -20,7 +20,8 @@ MASKING_FILL = -1e7  # Lower logits are masked, in a row that is known to have o
 LONGEST_ANALYSIS = 160  # Instructions. The analysis recurses.
 
 
-class Inequality(NamedTuple):
+@frozen
+class Inequality:
     """A comparison of integers can have the given outcome only where the margin is not negative."""
 
     comparison: Access

@@ -12,7 +12,7 @@ from hlocc.ir.ops import Op
 from hlocc.lowering.launches import is_launch
 from hlocc.options import Options
 from hlocc.passes.inline import INLINE
-from hlocc.passes.manager import Pass, Step, run_passes
+from hlocc.passes.manager import Pass, PassRun, run_passes
 from hlocc.passes.pipeline import pipeline
 from hlocc.reference.values import Value
 from hlocc.runtime.executor import Executor, check_runnable
@@ -51,7 +51,7 @@ class Checker:
         yield from (finding for finding in made if finding.is_harmless)
 
     def _departures(self, case: Case) -> Iterator[Finding]:
-        oracle, steps = self._oracle(case), list[Step]()
+        oracle, steps = self._oracle(case), list[PassRun]()
         compilation = Compilation(case.module, self.options, steps.append, self.progress, verify_each=True)
         optimised = compilation.optimised
         self.progress("evaluating the optimised module")
@@ -60,7 +60,7 @@ class Checker:
         elif mismatch := oracle.mismatch(self._run(compilation, case)):
             yield self._blame_kernel(case, compilation) or self._blame_schedule(case, mismatch)
 
-    def _blame_pass(self, case: Case, oracle: Oracle, steps: Sequence[Step]) -> Finding:
+    def _blame_pass(self, case: Case, oracle: Oracle, steps: Sequence[PassRun]) -> Finding:
         self.progress("looking for the pass")
         position, mismatch = _first_wrong(case, oracle, steps)
         passes = pipeline(self.options)[: position + 1]
@@ -125,7 +125,7 @@ class Checker:
 
     def _test_passes(self, case: Case, passes: Sequence[Pass]) -> Mismatch | None:
         """How the case goes wrong, if that is in a run of the last of these passes."""
-        oracle, steps = self._oracle(case), list[Step]()
+        oracle, steps = self._oracle(case), list[PassRun]()
         module = run_passes(case.module, passes, self.options, observe=steps.append)
         if not oracle.mismatch(case._replace(module=module).evaluate()):
             return None
@@ -149,7 +149,7 @@ class Checker:
         self.progress(f"running, {done:,} of {total:,}")
 
 
-def _first_wrong(case: Case, oracle: Oracle, steps: Sequence[Step]) -> tuple[int, Mismatch]:
+def _first_wrong(case: Case, oracle: Oracle, steps: Sequence[PassRun]) -> tuple[int, Mismatch]:
     """The position of the step that spoils the results. They must be wrong after the last."""
 
     def mismatch_after(position: int) -> Mismatch | None:

@@ -1,6 +1,7 @@
 """What it costs that two launches are apart, and what the user might do about it."""
 
 from collections.abc import Mapping
+from dataclasses import astuple
 
 from hlocc.ir.dtypes import DType
 from hlocc.passes.fusion.reasons import Cause, Separation
@@ -34,7 +35,7 @@ class Boundary:
 def describe_boundary(apart: Separation, launches: Mapping[str, Launch], labels: Labels, target: Target) -> Boundary:
     """Times are those of the launches themselves. A loop has none."""
     pair = [launches[holder.name] for holder in (apart.producer, apart.consumer) if holder.name in launches]
-    cause, reason, cure, change_us = apart.reason
+    cause, reason, cure, change_us = astuple(apart.reason)
     traffic_us = apart.saved_bytes / target.bytes_per_us
     gain_us = LAUNCH_US + traffic_us
     if len(pair) == 2:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from hlocc.ir.graph import Module
-from hlocc.passes.manager import Step
+from hlocc.passes.manager import PassRun
 from hlocc.support.frozen import frozen
 from hlocc.tools.explain.lineage import Lineage
 from hlocc.tools.reporting import instruction_count
@@ -32,7 +32,7 @@ class History:
         self.lineage = Lineage()
         self._module, self._lines = module, _lines(module)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: PassRun) -> None:
         self.note(step.pass_.name, step.pass_.summary, dict(step.fired.most_common()), step.after, step.changed)
 
     def note(self, name: str, summary: str, fired: dict[str, int], module: Module, changed: bool = True) -> None:

@@ -12,8 +12,8 @@ from hlocc.compiler import Compilation
 from hlocc.diagnostics import InternalError
 from hlocc.ir.graph import Computation
 from hlocc.ir.metadata import HOW_TO_GET_LINES, has_source_lines
+from hlocc.passes.fusion.components import Components
 from hlocc.passes.fusion.reasons import Reasons
-from hlocc.passes.fusion.strands import Strands
 from hlocc.support.frozen import frozen
 from hlocc.tools import ptxas
 from hlocc.tools.explain.boundaries import Boundary, describe_boundary
@@ -40,18 +40,18 @@ class Explanation:
         return describe_memory(self.compilation.schedule, self.compilation.buffers, self.labels)
 
     @cached_property
-    def strands(self) -> dict[Computation, Strands]:
+    def components(self) -> dict[Computation, Components]:
         """Of each computation that runs, under its printed name."""
         times = self.compilation.buffers.times
         running = [computation for computation in self.compilation.schedule.chains if computation.root in times]
-        return {renamed: Strands(renamed) for renamed in map(self.labels.computations.__getitem__, running)}
+        return {renamed: Components(renamed) for renamed in map(self.labels.computations.__getitem__, running)}
 
     @cached_property
     def boundaries(self) -> list[Boundary]:
-        all_strands, reasons = self.strands.values(), Reasons(self.compilation.options)
+        all_components, reasons = self.components.values(), Reasons(self.compilation.options)
         self.compilation.progress("asking why kernels were not fused")
         launches, target = {launch.name: launch for launch in self.launches}, self.compilation.options.target
-        separations = (separation for strands in all_strands for separation in reasons.separations(strands))
+        separations = (separation for components in all_components for separation in reasons.separations(components))
         return [describe_boundary(separation, launches, self.labels, target) for separation in separations]
 
     @cached_property

@@ -22,7 +22,8 @@ from hlocc.ir.queries import scalar_constant
 from hlocc.ir.rewrite import runs_launches
 from hlocc.lowering.launches import launching
 from hlocc.lowering.schedule import callees_run, counted_trips
-from hlocc.passes.fusion.strands import Strands
+from hlocc.passes.fusion.components import Components
+from hlocc.tiling.schedule import format_schedule
 from hlocc.tools.explain.diffs import History, shortened
 from hlocc.tools.explain.explanation import Explanation
 from hlocc.tools.explain.highlighting import hlo_lines, ptx_lines
@@ -76,11 +77,16 @@ def _packs(explanation: Explanation, history: History) -> Iterator[tuple[str, An
     labels = explanation.labels
     index = history.lineage.index(compilation.module, compilation.schedule.module, labels)
     yield "index", list(map(asdict, index))
-    yield "graph", [unit for c, strands in explanation.strands.items() for unit in _units(c.name, strands, labels)]
+    yield (
+        "graph",
+        [unit for c, components in explanation.components.items() for unit in _units(c.name, components, labels)],
+    )
     launches = (labels.instructions[node] for node, _ in launching(compilation.schedule.module.entry))
     yield "hlo", [hlo_lines(_listing(node)) for node in launches]
     for kernel, ptx in explanation.kernel_ptx().items():
         yield f"ptx-{kernel}", ptx_lines(ptx)
+    for kernel, plan in explanation.compilation.kernels.plans.items():
+        yield f"schedule-{kernel}", format_schedule(kernel, plan.schedule).splitlines()
 
 
 def _loops(explanation: Explanation) -> Iterator[dict[str, Any]]:
@@ -108,9 +114,9 @@ def _links(explanation: Explanation) -> Iterator[dict[str, str]]:
     """For each boundary, the launch that holds each name in its texts. The two launches themselves come first."""
     inside: dict[str, set[str]] = defaultdict(set)
     anywhere: dict[str, str] = {}
-    for strand in (strand for strands in explanation.strands.values() for strand in strands.all):
-        inside[strand.holder.name].update(node.name for node in strand.nodes)
-        anywhere |= dict.fromkeys((node.name for node in (strand.holder, *strand.outputs)), strand.holder.name)
+    for component in (component for components in explanation.components.values() for component in components.all):
+        inside[component.holder.name].update(node.name for node in component.nodes)
+        anywhere |= dict.fromkeys((node.name for node in (component.holder, *component.outputs)), component.holder.name)
     for boundary in explanation.boundaries:
         names = re.findall(r"'([\w.-]+)'", f"'{boundary.array}' {boundary.reason} {boundary.advice}")
         pair = boundary.producer, boundary.consumer
@@ -128,12 +134,12 @@ def _listing(launch: Instruction) -> str:
     return "\n".join(map(shortened, lines))
 
 
-def _units(computation: str, strands: Strands, labels: Labels) -> list[dict[str, Any]]:
+def _units(computation: str, components: Components, labels: Labels) -> list[dict[str, Any]]:
     """Each launch, loop and parameter with its instructions. An operand is the name of a unit and a place in it."""
     members: dict[Instruction, dict[Instruction, None]] = {}
-    for strand in strands.all:
-        drawn = (node for node in strand.nodes if node in strand.outputs or _is_drawn(node, strands))
-        members.setdefault(strand.holder, {}).update(dict.fromkeys(drawn))
+    for component in components.all:
+        drawn = (node for node in component.nodes if node in component.outputs or _is_drawn(node, components))
+        members.setdefault(component.holder, {}).update(dict.fromkeys(drawn))
     place = {node: (unit.name, i) for unit, nodes in members.items() for i, node in enumerate(nodes)}
 
     def described(node: Instruction) -> dict[str, Any]:
@@ -148,7 +154,7 @@ def _units(computation: str, strands: Strands, labels: Labels) -> list[dict[str,
         }
 
     def outside(operand: Instruction) -> list[Instruction]:
-        return [] if _is_uniform(operand) else [origin.node for origin in strands.origins(operand)]
+        return [] if _is_uniform(operand) else [origin.node for origin in components.origins(operand)]
 
     return [
         {"name": unit.name, "computation": computation, "nodes": list(map(described, nodes))}
@@ -156,8 +162,8 @@ def _units(computation: str, strands: Strands, labels: Labels) -> list[dict[str,
     ]
 
 
-def _is_drawn(node: Instruction, strands: Strands) -> bool:
-    return node not in strands.bitcasts and not _is_uniform(node)
+def _is_drawn(node: Instruction, components: Components) -> bool:
+    return node not in components.bitcasts and not _is_uniform(node)
 
 
 def _is_uniform(node: Instruction) -> bool:

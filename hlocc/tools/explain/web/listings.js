@@ -1,4 +1,4 @@
-// A kernel's HLO beside its PTX, and what each pass changed.
+// A kernel's HLO beside its schedule and its PTX, and what each pass changed.
 
 const LINE_HEIGHT = 18;
 const LINES_IN_A_BLOCK = 200;
@@ -26,6 +26,7 @@ function listing(kind, title, note, lines, makeBlock, ...above) {
 
 /** The only markup that the page takes from its data: lines that Pygments has escaped and highlighted. */
 const highlighted = (lines) => Object.assign(html("pre"), { innerHTML: lines.map((line) => `<span>${line}\n</span>`).join("") });
+const plain = (lines) => html("pre", {}, lines.map((line) => html("span", {}, `${line}\n`)));
 const marked = (lines) => html("pre", {}, lines.map((line) => html("span", { tone: line[0] }, `${line}\n`)));
 
 async function codeView(report, { selected }) {
@@ -36,7 +37,9 @@ async function codeView(report, { selected }) {
   const ptx = (await Promise.all(names.map((name) => unpack(`ptx-${name}`)))).flat();
   const noKernel = html("section.card.ptx", {}, html("p.faint", {}, `This ${launch.kind} is no kernel of hlocc's, so it has no PTX.`));
   const right = names.length ? listing(".ptx", "PTX", names.join(", "), ptx, highlighted) : noKernel;
-  return [card, html("div.row.fill", {}, listing(".hlo", "HLO", "", hlo, highlighted), right)];
+  const steps = (await Promise.all(names.map((name) => unpack(`schedule-${name}`)))).flat();
+  const schedule = names.length ? listing(".schedule", "Schedule", "", steps, plain) : null;
+  return [card, html("div.row.fill", {}, listing(".hlo", "HLO", "", hlo, highlighted), schedule, right)];
 }
 
 async function passesView(report, { name: launch, detail }) {

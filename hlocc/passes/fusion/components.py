@@ -1,11 +1,10 @@
 """A fused computation taken apart again, so that one can ask what another fusion of it would have been.
 
-A kernel may hold unrelated pieces of work side by side. Each such piece is a strand.
+A kernel may hold unrelated pieces of work side by side. Each such piece is a component.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from hlocc.ir import build
 from hlocc.ir.attrs import TupleIndex
@@ -13,10 +12,12 @@ from hlocc.ir.graph import Computation, Instruction, post_order
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.rewrite import instantiate
 from hlocc.passes.fusion.groups import is_view
+from hlocc.support.frozen import frozen
 from hlocc.tiling.region import Region
 
 
-class Origin(NamedTuple):
+@frozen
+class Origin:
     """Where an array comes from, seen through tuples and bitcasts."""
 
     node: Instruction
@@ -25,20 +26,20 @@ class Origin(NamedTuple):
 
 
 @dataclass(eq=False)
-class Strand:
-    number: int  # Greater than that of every strand that it depends on.
+class Component:
+    number: int  # Greater than that of every component that it depends on.
     holder: Instruction  # In the fused computation: its fusion, or else the one instruction that it is.
     nodes: tuple[Instruction, ...]
     outputs: tuple[Instruction, ...]
     origins: list[Origin] = field(default_factory=list)
-    ancestors: int = 0  # A bit for each strand that it depends on.
+    ancestors: int = 0  # A bit for each component that it depends on.
 
 
-class Strands:
+class Components:
     def __init__(self, computation: Computation) -> None:
-        self.all: list[Strand] = []
-        self.owner: dict[Instruction, Strand] = {}
-        self._readers: dict[Instruction, set[Strand | None]] = {}  # None is the caller.
+        self.all: list[Component] = []
+        self.owner: dict[Instruction, Component] = {}
+        self._readers: dict[Instruction, set[Component | None]] = {}  # None is the caller.
         self.bitcasts: set[Instruction] = set()
         unfused: dict[Instruction, Instruction] = {}
         for node in computation.instructions:
@@ -48,29 +49,32 @@ class Strands:
 
     def origins(self, value: Instruction) -> Iterator[Origin]:
         pending = [Origin(value, value.shape.bytes, None)]
-        for node, size, barrier in pending:
+        for origin in pending:
+            node, size, barrier = origin.node, origin.bytes, origin.barrier
             if node in self.owner:
-                yield Origin(node, size, barrier)
+                yield origin
             elif node.op is Op.TUPLE:
                 pending += [Origin(part, part.shape.bytes, barrier) for part in dict.fromkeys(node.operands)]
             elif size:
                 is_barrier = node.op in (Op.OPT_BARRIER, Op.ADD_DEPENDENCY)
                 pending.append(Origin(node.operands[0], size, node if is_barrier else barrier))
 
-    def region(self, *strands: Strand) -> Region:
-        """Of one kernel that does the work of all the strands, which are given in order."""
-        nodes = dict.fromkeys(node for strand in strands for node in strand.nodes)
+    def region(self, *components: Component) -> Region:
+        """Of one kernel that does the work of all the components, which are given in order."""
+        nodes = dict.fromkeys(node for component in components for node in component.nodes)
         inputs = dict.fromkeys(operand for node in nodes for operand in node.operands if operand not in nodes)
-        outputs = [node for strand in strands for node in strand.outputs if not self._stays_inside(node, strands)]
+        outputs = [
+            node for component in components for node in component.outputs if not self._stays_inside(node, components)
+        ]
         return Region(tuple(nodes), tuple(inputs), tuple(outputs))
 
-    def between(self, producer: Strand, consumer: Strand) -> Strand | None:
-        """A third strand that needs the one and is needed by the other."""
+    def between(self, producer: Component, consumer: Component) -> Component | None:
+        """A third component that needs the one and is needed by the other."""
         feeding = (self.owner[origin.node] for origin in consumer.origins)
-        return next((strand for strand in feeding if strand.ancestors >> producer.number & 1), None)
+        return next((component for component in feeding if component.ancestors >> producer.number & 1), None)
 
-    def _stays_inside(self, output: Instruction, strands: Sequence[Strand]) -> bool:
-        return bool(self._readers[output]) and self._readers[output].issubset(strands)
+    def _stays_inside(self, output: Instruction, components: Sequence[Component]) -> bool:
+        return bool(self._readers[output]) and self._readers[output].issubset(components)
 
     def _unfuse(self, node: Instruction, operands: tuple[Instruction, ...]) -> Instruction:
         if node.op is Op.FUSION:
@@ -91,22 +95,24 @@ class Strands:
         return twin
 
     def _add(self, holder: Instruction, outputs: list[Instruction], members: set[Instruction]) -> None:
-        """Each strand has the bitcasts of its operands as reshapes of its own, as it had before it was fused."""
+        """Each component has the bitcasts of its operands as reshapes of its own, as it had before it was fused."""
 
         def own_operands(node: Instruction) -> list[Instruction]:
             return [operand for operand in node.operands if operand in members or operand in self.bitcasts]
 
-        strand = Strand(len(self.all), holder, tuple(post_order(outputs, own_operands)), tuple(outputs))
-        inside = set(strand.nodes)
-        inputs = dict.fromkeys(operand for node in strand.nodes for operand in node.operands if operand not in inside)
-        strand.origins = [origin for value in inputs for origin in self.origins(value)]
-        for origin in strand.origins:
+        component = Component(len(self.all), holder, tuple(post_order(outputs, own_operands)), tuple(outputs))
+        inside = set(component.nodes)
+        inputs = dict.fromkeys(
+            operand for node in component.nodes for operand in node.operands if operand not in inside
+        )
+        component.origins = [origin for value in inputs for origin in self.origins(value)]
+        for origin in component.origins:
             producer = self.owner[origin.node]
-            strand.ancestors |= producer.ancestors | 1 << producer.number
-            self._readers[origin.node].add(strand)
+            component.ancestors |= producer.ancestors | 1 << producer.number
+            self._readers[origin.node].add(component)
         for output in outputs:
-            self.owner[output], self._readers[output] = strand, set()
-        self.all.append(strand)
+            self.owner[output], self._readers[output] = component, set()
+        self.all.append(component)
 
 
 def _barred(value: Instruction, barrier: Instruction) -> Instruction:
