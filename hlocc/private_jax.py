@@ -100,6 +100,10 @@ def stablehlo_version() -> list[int]:
 # Partitioning
 
 
+def device_list(devices: Sequence[Any]) -> Any:
+    return _private("jaxlib.xla_client", "DeviceList")(tuple(devices))
+
+
 def compile_options(serialized: bytes) -> Any:
     return _private("jaxlib.xla_client", "CompileOptions").ParseFromString(serialized)
 
@@ -132,9 +136,7 @@ def partitioned(stablehlo: bytes | str, options: Any) -> Any:
         debug.xla_backend_optimization_level, debug.xla_llvm_disable_expensive_passes = 0, True
         failure = None
         try:
-            client.compile_and_load(
-                stablehlo, _private("jaxlib.xla_client", "DeviceList")(tuple(client.devices())), options
-            )
+            client.compile_and_load(stablehlo, device_list(client.devices()), options)
         except RuntimeError as error:  # What fails after the partitioner does not matter.
             failure = error
         if not (dumps := sorted(Path(folder).glob("*.after_spmd-partitioning.*.pb"))):

@@ -1,6 +1,7 @@
 """Each part of hlocc imports only from those above it."""
 
 import ast
+import re
 from collections import defaultdict
 
 import pytest
@@ -69,3 +70,8 @@ def test_no_class_name_means_two_things_in_the_back_end():
 
 def test_the_generator_knows_nothing_of_attention():
     assert [file.name for file in (PACKAGE / "codegen").rglob("*.py") if "attention" in file.read_text().lower()] == []
+
+
+def test_private_jax_is_in_one_module():
+    private = re.compile(r"jax\._src|(?:import|from) jaxlib|[\"']jaxlib\.")
+    assert [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())] == ["private_jax.py"]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hlocc import private_jax
 from hlocc.diagnostics import DeviceError
 from hlocc.ir.attrs import Array
 
@@ -64,7 +65,6 @@ class Xla:
         """JAX compiles only StableHLO, so the text goes through XLA's own converter."""
         from jax.extend.mlir import hlo_to_stablehlo, ir
         from jax.interpreters.mlir import make_ir_context
-        from jaxlib import _hlo
 
         copies = []
 
@@ -74,7 +74,7 @@ class Xla:
             return ir.WalkResult.ADVANCE
 
         with make_ir_context():
-            module = ir.Module.parse(hlo_to_stablehlo(_hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()))
+            module = ir.Module.parse(hlo_to_stablehlo(private_jax.proto_of(private_jax.module_of_text(text))))
         module.operation.walk(note_copy)
         for copy in copies:  # StableHLO has none, and XLA inserts those that it needs.
             copy.results[0].replace_all_uses_with(copy.operands[0])
@@ -84,9 +84,8 @@ class Xla:
     def _placement(self) -> tuple[Any, Any]:
         """The devices and the options of a program for this one device."""
         from jax.extend.backend import get_compile_options
-        from jaxlib import xla_client
 
-        return xla_client.DeviceList((self._device,)), get_compile_options(1, 1)
+        return private_jax.device_list([self._device]), get_compile_options(1, 1)
 
 
 class XlaProgram:

@@ -13,8 +13,18 @@ from scripts.gpu_kit.cases import ROOT
 from scripts.gpu_kit.wheels import Machine, download, lacking_wheels, read_packages
 
 MOST_MIB = 50
-EXTRAS = ("distributed", "libraries")
-DATA = ("score.py", "workloads", "programs", "cliffs", "ptx-calibration", "pitfalls", "forms", "conformance")
+EXTRAS = ("distributed", "jax-tests", "libraries", "torchax")
+DATA = (
+    "score.py",
+    "workloads",
+    "programs",
+    "cliffs",
+    "ptx-calibration",
+    "pitfalls",
+    "forms",
+    "conformance",
+    "jax-tests",
+)
 NOT_PROJECT = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
 
 

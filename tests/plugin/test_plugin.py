@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import textwrap
-from importlib import metadata
 from importlib.util import find_spec
 
 import pytest
@@ -174,6 +173,6 @@ def test_on_four_gpus_collectives_go_through_nccl():
 
 @needs_shared
 def test_a_sample_of_the_tests_of_jax():
-    if not (find_spec("absl") and find_spec("PIL") and metadata.version("jax") == "0.10.2"):
-        pytest.skip("those tests need JAX 0.10.2, absl-py and pillow")
+    if not find_spec("absl"):
+        pytest.skip("those tests need absl-py")
     python(SHARED / "jax-tests" / "sample.py", "--count", 40, "--seed", 0, HLOCC_FLAGS="--device sim --no-tf32")

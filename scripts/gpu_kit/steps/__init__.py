@@ -3,7 +3,7 @@
 from functools import partial
 
 from scripts.gpu_kit.cases import Step
-from scripts.gpu_kit.steps import collectives, gpt2, smoke, suites, tests, workloads, yardsticks
+from scripts.gpu_kit.steps import collectives, gpt2, jax_back_end, smoke, suites, tests, workloads, yardsticks
 
 CONFORMANCE_NEED = 0.995  # docs/performance.md has the cases that are not right in the simulator either.
 
@@ -20,6 +20,8 @@ STEPS = (
     Step("pitfalls", partial(suites.cases, "pitfalls")),
     Step("programs", partial(suites.cases, "programs/small"), seconds=150, rehearsed=1),
     Step("collectives", collectives.cases, seconds=150, rehearsed=1),
+    Step("jax", jax_back_end.cases, seconds=150, rehearsed=2),
+    Step("jax-tests", jax_back_end.jax_tests, seconds=300, rehearsed=1),
     Step("forms", partial(suites.cases, "forms")),
     Step("conformance-stablehlo", partial(suites.cases, "conformance/stablehlo"), need=CONFORMANCE_NEED, rehearsed=20),
     Step("conformance-xla", partial(suites.cases, "conformance/xla"), need=CONFORMANCE_NEED, rehearsed=20),
