@@ -3,8 +3,9 @@
     python -m benchmarks.dispatch
 
 Each call adds 1 to each of its small arrays, and its results are the next call's arguments. XLA:CPU does the sums.
-hlocc's device does nothing, as a GPU's driver would queue one graph and return, so its figure is the cost of all above
-the driver. Figures are microseconds of CPU time in all threads: the least of several rounds that alternate.
+hlocc's devices do nothing, as a GPU's driver would queue one graph and return, so their figures are the cost of all
+above the driver. A GPU is driven from the calling thread, and the simulator from its stream's. Figures are
+microseconds of CPU time in all threads: the least of several rounds that alternate.
 """
 
 import os
@@ -14,6 +15,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from hlocc.runtime.cuda.gpus import Gpu
 from hlocc.sim.simulator import Simulator
 
 ROUNDS, CALLS = 15, 200
@@ -27,13 +29,17 @@ class IdleDevice(Simulator):
         return nullcontext(lambda: None)
 
 
+class IdleGpu(IdleDevice):
+    gpu = Gpu(0, "no GPU", 90, 0, "")
+
+
 def main() -> None:
     os.environ["JAX_PLATFORMS"] = "hlocc,cpu"
     import jax
 
-    with patch("hlocc.plugin.settings.open_device", lambda *_, **__: IdleDevice()):
-        devices = {"hlocc": jax.devices("hlocc")[0], "XLA:CPU": jax.devices("cpu")[0]}
-    print(f"JAX {jax.__version__}\n{'arrays':>6} {'donated':>8} {'hlocc':>8} {'XLA:CPU':>8} {'ratio':>6}")
+    with patch("hlocc.plugin.settings._open_devices", lambda *_: (IdleGpu(), IdleDevice())):
+        devices = dict(zip(("as a GPU", "as the simulator", "XLA:CPU"), jax.devices("hlocc") + jax.devices("cpu")))
+    print(f"JAX {jax.__version__}")
     for count, donated in ((1, False), (100, False), (100, True)):
         step = jax.jit(lambda arrays: [x + 1 for x in arrays], donate_argnums=(0,) * donated)
         least = dict.fromkeys(devices, np.inf)
@@ -46,8 +52,8 @@ def main() -> None:
                     arrays = step(arrays)
                 arrays[0].block_until_ready()
                 least[name] = min(least[name], 1e6 * (time.process_time() - start) / CALLS)
-        ours, theirs = least.values()
-        print(f"{count:6} {'yes' if donated else 'no':>8} {ours:8.0f} {theirs:8.0f} {ours / theirs:6.2f}")
+        figures = (f"{name} {cost:4.0f} ({cost / least['XLA:CPU']:.2f}x)" for name, cost in least.items())
+        print(f"{count:3} arrays{', donated' * donated:9}", *figures, sep="   ")
 
 
 if __name__ == "__main__":

@@ -333,7 +333,7 @@ class Plugin:
             for i in reversed(compiled.token_parameters):
                 del each[i]
         try:
-            arguments = [[objects[argument] for argument in each] for each in handles]
+            arguments = [list(map(objects.__getitem__, each)) for each in handles]
         except KeyError:
             raise InputError(f"an argument of '{compiled.name}' has been deleted or donated") from None
         kept = read_words(*struct.unpack_from(KEPT_INPUTS, MEMORY, options)[-2:])

@@ -242,3 +242,18 @@ end:
   call void @PyGILState_Release(i32 %state)
   ret ptr %error
 }
+
+; Newer versions of JAX delete each array that they have donated, which is deleted already.
+define ptr @delete(ptr %arguments, i64 %number) {
+start:
+  %handle = call ptr @handle_in(ptr %arguments)
+  %place = getelementptr %Handle, ptr %handle, i64 0, i32 1
+  %flag = load i64, ptr %place
+  %is_live = icmp eq i64 %flag, 0
+  br i1 %is_live, label %call, label %end
+call:
+  call ptr @call_python(ptr %arguments, i64 %number, i1 true)
+  br label %end
+end:
+  ret ptr null
+}

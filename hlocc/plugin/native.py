@@ -149,7 +149,9 @@ def _compile(interruptible: Collection[str]) -> Any:
 
 
 def _call_for(name: str) -> str | None:
-    """Of the functions that need no Python."""
+    """Of the functions that do not go straight to Python."""
+    if name == "Buffer_Delete":
+        return f"@delete(ptr %a, i64 {abi.FUNCTIONS.index(name)})"
     for places in PLACES.values():
         if name in places:
             offset, layout = places[name]

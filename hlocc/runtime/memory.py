@@ -41,7 +41,8 @@ class Memory:
     def __init__(self, executable: Executable, device: Device, pool: Pool) -> None:
         self._executable, self._device, self._pool = executable, device, pool
         self._arrays = [array.buffer for array in executable.parameters + executable.results]
-        allocations = executable.allocations
+        self._donations, allocations = donations(executable), executable.allocations
+        self._fresh_results = [i for i in range(len(executable.results)) if i not in self._donations]
         self._own = {i: self._holding(each.data, each.size) for i, each in enumerate(allocations) if each.data}
         uploads = (thunk for thunk in thunks.walk(executable.thunks) if isinstance(thunk, thunks.Upload))
         self.staged = {data: self._holding(data, len(data)) for data in {x.data for x in uploads if is_staged(x)}}
@@ -55,7 +56,8 @@ class Memory:
 
     def bind(self, parameters: Sequence[Buffer], results: Sequence[Buffer]) -> None:
         temporaries = [Buffer(size, "temporaries") for size in self._temporary_sizes]
-        self._pool.provide([*results, *temporaries], lambda: describe_buffers(self._executable))
+        fresh = [results[i] for i in self._fresh_results]
+        self._pool.provide(fresh + temporaries, lambda: describe_buffers(self._executable))
         self._run = run = [*parameters, *results, *temporaries, *self._own.values()]
         self.layout = tuple([run[i].address for i in self._sources])
         for i in self._copied_in:
@@ -86,7 +88,7 @@ class Memory:
         for i, part in enumerate(self._arrays):
             if part.size and part.size == allocations[part.allocation].size and part.allocation not in self._own:
                 sources.setdefault(part.allocation, i)
-        takers = {first_result + result: parameter for result, parameter in donations(self._executable).items()}
+        takers = {first_result + result: parameter for result, parameter in self._donations.items()}
         copied = [i for i, x in enumerate(self._arrays) if x.size and sources.get(x.allocation) != takers.get(i, i)]
         self._copied_in = [i for i in copied if i < first_result]
         self._copied_out = [i for i in copied if i >= first_result]

@@ -24,9 +24,9 @@ def awaits_partitioning(module: Module) -> bool:
 
 
 def partitioned(module: Module, count: int) -> Module:
-    private_jax.import_jax("the module is not partitioned, and partitioning it")
     text = str(module.replace(num_partitions=1))
     _check_mesh(text, count)
+    private_jax.import_jax("the module is not partitioned, and partitioning it")
     try:
         stablehlo = private_jax.stablehlo_of(private_jax.module_of_text(text))
     except RuntimeError as error:
