@@ -9,7 +9,6 @@ from hlocc.cli.flags import (
     INPUT,
     OUTPUT,
     compile_flags,
-    for_rank,
     infeed_flag,
     inputs_flag,
     profile_flag,
@@ -17,6 +16,7 @@ from hlocc.cli.flags import (
     seed_flag,
     warn_of_compile_flags,
 )
+from hlocc.cli.paths import for_rank
 from hlocc.cli.terminal import progress, report
 from hlocc.cli.tuning import AUTOTUNE, autotuned
 from hlocc.diagnostics import CheckError, InputError
