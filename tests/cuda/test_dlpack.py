@@ -144,7 +144,7 @@ def test_a_loop_over_results_settles_on_two_graphs(driver):
             if step == 6:
                 driver.calls.clear()
             (total,) = run([total, None])
-        assert set(driver.calls) == {"cuCtxSynchronize", "cuGraphLaunch"}
+        assert driver.calls == ["cuGraphLaunch", "cuCtxSynchronize"] * 4
     assert (np.asarray(total) == 12 * X).all()
 
 

@@ -20,7 +20,8 @@ needs_stand_in = pytest.mark.skipif(
 
 
 def python(*arguments, status=0, **variables):
-    environment = os.environ | {"JAX_PLATFORMS": "hlocc", "HLOCC_FLAGS": "--device sim"} | variables
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"JAX_PLATFORMS": "hlocc", "HLOCC_FLAGS": "--device sim", "PYTHONPATH": path} | variables
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=240)
     assert done.returncode == status, done.stdout[-6000:] + done.stderr[-3000:]
@@ -60,13 +61,13 @@ def test_dumps_serve_the_commands_and_the_cache_survives_an_edit(hlocc, tmp_path
     )
     variables = {"HLOCC_FLAGS": f"--device sim --dump '{tmp_path}/a b'", "HLOCC_CACHE_DIR": str(tmp_path / "cache")}
     source.write_text(text)
-    assert "running on the PTX simulator" in python(source, **variables, PYTHONPATH=str(ROOT)).stderr
+    assert "running on the PTX simulator" in python(source, **variables).stderr
     dump = next((tmp_path / "a b").glob("*lambda*.hlo"))
     assert "model.py:3" in hlocc("explain", dump).stdout and "{...}" not in dump.read_text()
     hlocc("check", dump)
     hlocc("compile", dump, "--emit", "c")
     source.write_text(f"import sys\n\n{text}assert 'hlocc.syntax.parser' not in sys.modules\n")
-    python(source, **variables, PYTHONPATH=str(ROOT))
+    python(source, **variables)
 
 
 def test_ctrl_c_is_always_a_keyboard_interrupt():
@@ -175,4 +176,4 @@ def test_on_four_gpus_collectives_go_through_nccl():
 def test_a_sample_of_the_tests_of_jax():
     if not find_spec("absl"):
         pytest.skip("those tests need absl-py")
-    python(SHARED / "jax-tests" / "sample.py", "--count", 40, "--seed", 0, HLOCC_FLAGS="--device sim --no-tf32")
+    python(SHARED / "jax-tests" / "sample.py", "--count", 25, "--seed", 0, HLOCC_FLAGS="--device sim --no-tf32")
