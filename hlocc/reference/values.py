@@ -8,6 +8,7 @@ import numpy as np
 from hlocc.diagnostics import InputError
 from hlocc.ir.attrs import Array
 from hlocc.ir.shapes import Shape
+from hlocc.support.void import restored
 
 # An array, a tuple, or None for a token. Arrays are never written to, so one may be a view of another.
 # Along a dynamic dimension an array has its actual size, not its bound.
@@ -42,8 +43,7 @@ def accepted(shapes: Sequence[Shape], arrays: Sequence[Array], what: str) -> lis
 
 def _accepted(shape: Shape, array: Array, what: str) -> Array:
     dtype = shape.dtype.numpy
-    if array.dtype == np.dtype(f"V{dtype.itemsize}"):  # How files store the types that NumPy lacks.
-        array = array.view(dtype)
+    array = restored(array, dtype)
     fits = array.ndim == shape.rank and all(bound in (size, -1) for size, bound in zip(array.shape, shape.dims))
     if not fits or array.dtype.name != dtype.name:
         found = f"{array.dtype.name}[{','.join(map(str, array.shape))}]"
