@@ -123,6 +123,8 @@ class StepEmitter:
         if fragments not in self._fragments:
             self._fragments[fragments] = [self.builder.variable(word) for word in words]
             return
+        if step.value.node.shape.dtype is fragments.dtype:
+            words = [_redefined(word) for word in words]
         for variable, word in zip(self._fragments[fragments], words):
             variable.value = word
 
@@ -195,3 +197,13 @@ class StepEmitter:
 
     def _variables(self, dtype: DType, terms: Sequence[Term]) -> Tile[Variable]:
         return Tile.of(registers(terms), lambda _: self.builder.variable(self.builder.constant(0, dtype)))
+
+
+def _redefined(word: Value) -> Value:
+    """The same word, times a 1 that ptxas cannot see.
+
+    Were it a mere move, ptxas would compute the word in place, before the wait for the product that reads it there,
+    and then run the products one at a time.
+    """
+    one = word.builder.call("llvm.nvvm.read.ptx.sreg.nctaid.z", DType.U32)
+    return word.builder.asm("mul.lo.u32 $0, $1, $2;", [DType.U32], word, one, ordered=True)[0]

@@ -16,5 +16,5 @@ def lowerings(steps: Steps, threads: int, memory: SharedMemory) -> Iterator[tupl
     yield "pipeline", (steps := pipeline(steps, threads))
     yield "specialise", (steps := specialise(steps, threads))
     yield "overlap", (steps := overlap(steps))
-    yield "wait", (steps := wait_for_products(steps))
+    yield "wait", (steps := wait_for_products(steps, memory))
     yield "barriers", place_barriers(steps, threads, memory)

@@ -24,12 +24,13 @@ from hlocc.kernel.steps import (
     Take,
     WaitMma,
     When,
+    flattened,
     steps_of,
 )
 from hlocc.kernel.storage import Accumulator, Buffer, Fragments
 from hlocc.support.frozen import frozen
 
-InFlight = dict[Accumulator | Fragments, int]  # How many products were started after the last that uses each.
+InFlight = dict[Accumulator | Fragments | Buffer, int]  # How many products were started after the last that uses each.
 
 
 def registers_in_use(mma: Mma) -> list[Accumulator | Fragments]:
@@ -45,42 +46,51 @@ def registers_touched(step: Step) -> Accumulator | Fragments | None:
     return step.fragments if isinstance(step, Pack) else None
 
 
-def wait_for_products(steps: Steps) -> Steps:
+def wait_for_products(steps: Steps, memory: SharedMemory) -> Steps:
     """Waits as late, and for as few, as it can."""
-    return _waited(steps, {})[0]
+    return _waited(steps, {}, memory)[0]
 
 
-def _waited(steps: Steps, flying: InFlight) -> tuple[Steps, InFlight]:
+def _waited(steps: Steps, flying: InFlight, memory: SharedMemory) -> tuple[Steps, InFlight]:
     result: list[Step] = []
     for step in steps:
-        if (touched := registers_touched(step)) in flying:
-            result.append(WaitMma(flying[touched]))
-            flying = _after_wait(flying, flying[touched])
+        if in_the_way := [later for used, later in flying.items() if _disturbs(step, used, memory)]:
+            result.append(WaitMma(min(in_the_way)))
+            flying = _after_wait(flying, min(in_the_way))
         match step:
             case WaitMma(0) if not flying:
                 continue
             case WaitMma(pending):
                 flying = _after_wait(flying, pending)
-            case Mma() if used := registers_in_use(step):
-                flying = {registers: later + 1 for registers, later in flying.items()} | dict.fromkeys(used, 0)
+            case Mma() if registers := registers_in_use(step):
+                flying = {used: later + 1 for used, later in flying.items()}
+                flying |= {used: 0 for used in registers} | {used: 0 for used in step.loads}
             case Loop() | Persist():
-                flying = _either(flying, _waited(step.steps, flying)[1])
-                step = replace(step, steps=_waited(step.steps, flying)[0])
+                flying = _either(flying, _waited(step.steps, flying, memory)[1])
+                step = replace(step, steps=_waited(step.steps, flying, memory)[0])
             case Role():
-                step = replace(step, steps=wait_for_products(step.steps))
+                step = replace(step, steps=wait_for_products(step.steps, memory))
             case When():
-                (chosen, after), (otherwise, other) = _waited(step.steps, flying), _waited(step.otherwise, flying)
+                chosen, after = _waited(step.steps, flying, memory)
+                otherwise, other = _waited(step.otherwise, flying, memory)
                 step, flying = replace(step, steps=chosen, otherwise=otherwise), _either(after, other)
         result.append(step)
     return tuple(result), flying
 
 
+def _disturbs(step: Step, used: Accumulator | Fragments | Buffer, memory: SharedMemory) -> bool:
+    """Whether the step must wait for a product that uses those registers, or reads that buffer."""
+    if isinstance(used, Buffer):
+        return any(memory.are_aliased(used, stored) for inner in flattened([step]) for stored in inner.stores)
+    return used == registers_touched(step)
+
+
 def _after_wait(flying: InFlight, pending: int) -> InFlight:
-    return {registers: later for registers, later in flying.items() if later < pending}
+    return {used: later for used, later in flying.items() if later < pending}
 
 
 def _either(a: InFlight, b: InFlight) -> InFlight:
-    return a | b | {registers: min(a[registers], b[registers]) for registers in a.keys() & b.keys()}
+    return a | b | {used: min(a[used], b[used]) for used in a.keys() & b.keys()}
 
 
 @frozen
@@ -110,6 +120,8 @@ class _BarrierPlacer:
             match step:
                 case Barrier():
                     open_uses = self._after_barrier(open_uses, step.threads)
+                case WaitMma():  # Products have gone on reading, past any barrier, until now.
+                    uses = [use for mma in steps_of(Mma, result) for use in _uses(mma)]
                 case Loop() | Persist():
                     body, after = self.placed(step.steps, frozenset())
                     body, after = self.placed(body, after)

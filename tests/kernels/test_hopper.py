@@ -20,6 +20,7 @@ from hlocc.target import TARGETS
 from hlocc.tiling.products.tiles import ranked_tiles
 from hlocc.tools.ptxas import assemble, disassemble, find_tool
 from tests.kernels import harness
+from tests.kernels.sass import hazards
 from tests.kernels.test_products import matmul
 from tests.support import SHARED, graph_of, needs_ptxas, needs_shared
 
@@ -100,7 +101,13 @@ def test_unaligned_operands_reach_wgmma_through_registers(dtype, m, k, n):
 
 @pytest.mark.parametrize(("dtype", "m", "turned"), [("f32", 128, (False, False)), ("bf16", 24, NT)])
 def test_what_wgmma_cannot_take_stays_on_mma(dtype, m, turned):
-    assert engines(check(matmul(dtype, m, 256, 64, turned))) == ["mma"]
+    """Few rows are padded to 64 only by TMA, which needs aligned rows."""
+    assert engines(check(matmul(dtype, m, 260, 64, turned))) == ["mma"]
+
+
+def test_tma_pads_few_rows_for_wgmma():
+    body = matmul("bf16", 8, 512, 64)
+    check(body, **forced(body, "tma", 64, 64))
 
 
 @pytest.mark.parametrize(
@@ -256,10 +263,26 @@ def sass_of(outcome):
     for launch in outcome.compilation.kernels.launches.values():
         resources = assembly.kernels[launch.kernel]
         assert resources.spill_bytes == resources.stack_bytes == 0
+        assert hazards(kernels[launch.kernel]) == set()
         assert launch.shared_bytes <= outcome.compilation.options.target.shared_bytes
         if "USETMAXREG" in kernels[launch.kernel]:  # With fewer to start with, a warpgroup would wait for ever.
             assert resources.registers == 65536 // launch.block[0] // 8 * 8
     return list(kernels.values())
+
+
+@needs_ptxas
+@needs_nvdisasm
+def test_a_register_of_a_wgmma_in_flight_would_be_noticed_in_the_sass():
+    body = """q = bf16[128,64] parameter(0)
+        k = bf16[64,1024] parameter(1)
+        v = bf16[1024,64] parameter(2)
+        s = bf16[128,1024] dot(q, k), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+        ROOT o = bf16[128,64] dot(s, v), lhs_contracting_dims={1}, rhs_contracting_dims={0}"""
+    (sass,) = sass_of(planned(body, **forced(body, "tma-once", 128, 128, multiprocessors=1)))
+    from_registers = re.search(r"HGMMA\S+ R\d+, (R\d+), .*;", sass)
+    move = f"MOV {from_registers[1]}, RZ "
+    assert hazards(sass.replace(from_registers[0], f"{from_registers[0]}\n/*0*/ {move};")) == {move}
+    assert hazards(re.sub(r"(DEPBAR\.LE gsb0), 0x1", r"\1, 0x2", sass))
 
 
 def workload(name, arch="sm_90a"):
@@ -283,9 +306,10 @@ def test_a_kernel_starts_with_the_registers_that_it_shares_out(engine, n, trades
 def test_full_size_products_use_hoppers_instructions_and_waste_little(name):
     outcome = workload(name)
     for tiling in tilings(outcome):
-        problem, tiles, (product,) = tiling.problem, tiling.tiles, tiling.problem.products
-        executed = tiling.blocks * tiles.m * tiles.n * -(-product.k // tiles.k) * tiles.k
-        assert executed <= 1.25 * problem.batch * problem.m * problem.n * product.k
+        problem, tiles = tiling.problem, tiling.tiles
+        depths = [product.k for product in problem.products]
+        executed = tiling.blocks * tiles.m * tiles.n * sum(-(-k // tiles.k) * tiles.k for k in depths)
+        assert executed <= 1.25 * problem.batch * problem.m * problem.n * sum(depths)
         assert executed <= 10**9 or tiles.atom is not MMA
     assert any("HGMMA" in sass and "UTMALDG" in sass for sass in sass_of(outcome))
 
