@@ -5,6 +5,7 @@ python -m tests.fuzz.modules --seed 1234 --count 1
 """
 
 import argparse
+import contextlib
 import itertools
 import random
 import re
@@ -20,12 +21,16 @@ import numpy as np
 
 import hlocc
 from hlocc.compiler import Compilation
+from hlocc.lowering.launches import kernel_fusions
 from hlocc.options import Options
 from hlocc.passes.pipeline import OPTIMISING
 from hlocc.reference.evaluator import evaluate
 from hlocc.target import find_target
+from hlocc.tiling.plan import plan_alike
+from hlocc.tiling.products.tiles import ranked_tiles
+from hlocc.tiling.tuning import products_of
 from hlocc.tools.check.shrinking import shrink
-from tests.fuzz import bounds
+from tests.fuzz import bounds, products
 from tests.fuzz.generator import generate
 from tests.support import graph_of
 
@@ -44,6 +49,25 @@ def options_for(seed):
     if chooser.random() < 0.5:
         return replace(options, target=options.target.with_multiprocessors(chooser.choice([1, 2, 8])))
     return options
+
+
+def product_trial(seed):
+    """A composition of products, on so few multiprocessors that a block has several tiles, and with any tiling."""
+    chooser, case = random.Random(f"tilings {seed}"), products.generate(seed)
+    target = find_target(chooser.choice(["sm_80", "sm_90a", "sm_90a", "sm_90a"]))
+    options = Options(target.with_multiprocessors(chooser.choice([1, 2, 3])), cache=False)
+    forced = []
+    with contextlib.suppress(Exception):  # `check` will meet it again.
+        for fusion in kernel_fusions(Compilation(case.module, options).schedule):
+            for tiling in products_of(plan_alike(fusion, options).schedule):
+                candidates = ranked_tiles(tiling.problem, options.target)
+                by_tma = [tiles for tiles in candidates if tiles.by_tma and chooser.random() < 0.3]
+                forced.append((str(tiling.problem), str(chooser.choice(by_tma or candidates))))
+    return case, replace(options, tiles=tuple(forced))
+
+
+def trial(seed):
+    return product_trial(seed) if seed % 3 == 0 else (generate(seed), options_for(seed))
 
 
 def allowed_results(case):
@@ -98,6 +122,7 @@ def report(seed, case, options, finding):
     finding = check(case, options) or finding
     flags = [f"--arch {options.target.arch}", *(f"--disable-pass {name}" for name in options.disabled_passes)]
     flags += ["--deterministic"] * options.deterministic + [f"on {options.target.multiprocessors} multiprocessors"]
+    flags += [f"in '{tiles}'" for _, tiles in options.tiles]
     return f"seed {seed} ({' '.join(flags)}): {finding.kind}\n{finding.detail}\n\n{case.module}"
 
 
@@ -121,7 +146,7 @@ def main():
         if time.monotonic() > deadline:
             break
         seeds.append(seed)
-        case, options = generate(seed), options_for(seed)
+        case, options = trial(seed)
         elements += tightness(case)
         if finding := check(case, options):
             if finding.kind not in findings or finding.kind.endswith("wrong result"):

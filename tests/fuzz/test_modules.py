@@ -10,7 +10,7 @@ from hlocc.options import Options
 from hlocc.passes import pipeline
 from hlocc.passes.manager import Pass
 from tests.fuzz.generator import Case, generate
-from tests.fuzz.modules import allowed_results, check, options_for, report, tightness
+from tests.fuzz.modules import allowed_results, check, options_for, product_trial, report, tightness
 from tests.reference.support import module_of, normal, reducer
 from tests.support import graph_of
 
@@ -20,6 +20,13 @@ SEEDS = range(30)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_module(seed):
     case, options = generate(seed), options_for(seed)
+    finding = check(case, options)
+    assert finding is None, report(seed, case, options, finding)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_composition_of_products(seed):
+    case, options = product_trial(seed)
     finding = check(case, options)
     assert finding is None, report(seed, case, options, finding)
 
