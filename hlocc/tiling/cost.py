@@ -133,6 +133,7 @@ def estimate(region: Region, schedule: Schedule, target: Target) -> Estimate:
         code_size += size
         if part.tiling:
             threads = WARPGROUP_SIZE if part.tiling.tiles.has_epilogue_role else part.threads
+            block_bytes = max(block_bytes, _typical_demand(part.tiling)[1])  # Most blocks have whole tiles.
             works.append(_product_work(part.tiling, target, device_bytes, block_bytes, instructions * threads))
             continue
         waiting_us = iterations * LOAD_LATENCY_US + instructions * DEPENDENT_INSTRUCTION_US
@@ -195,6 +196,12 @@ STAGING_INSTRUCTIONS = 5  # For each element of an operand that passes through r
 
 def tiling_us(tiling: Tiling, target: Target) -> float:
     """The time of the products with a typical epilogue, from their sizes alone."""
+    return price([_product_work(tiling, target, *_typical_demand(tiling))]).us
+
+
+@memo
+def _typical_demand(tiling: Tiling) -> tuple[int, int, int]:
+    """Bytes to and from device memory, and one block's bytes and instructions."""
     problem, tiles = tiling.problem, tiling.tiles
     span = problem.span or 0
     block_bytes = device_bytes = 0
@@ -216,7 +223,7 @@ def tiling_us(tiling: Tiling, target: Target) -> float:
             device_bytes += problem.batch * rows * (product.k or span) * feed.dtype.bytes
             if not tiles.by_tma:
                 instructions += elements // feed.vector if feed.direct else STAGING_INSTRUCTIONS * elements
-    return price([_product_work(tiling, target, device_bytes, block_bytes, instructions)]).us
+    return device_bytes, block_bytes, instructions
 
 
 def _product_registers(tiling: Tiling) -> int:
@@ -247,13 +254,14 @@ def _product_work(tiling: Tiling, target: Target, device_bytes: float, block_byt
     trips = max(tiling.runs(product) * tiling.depth_trips(product) for product in tiling.problem.products)
     ahead = max(tiles.stages - 1, 1) if tiles.by_tma or all(feed.direct for feed in tiling.problem.feeds) else 1
     fetching_us = 2 * LOAD_LATENCY_US * (trips / ahead + (not tiles.is_persistent))
+    starting_us = 2 * LOAD_LATENCY_US * (tiles.is_persistent + tiles.by_tma)  # TMA first fetches its tensor maps.
     warps = tiles.threads // WARP_SIZE
     issuing_us = 0 if tiles.has_epilogue_role else instructions / tiles.threads * UNROLLED_INSTRUCTION_US
     block_us = max(fetching_us, issuing_us, tensor_us * SCHEDULERS / warps if warps < SCHEDULERS else 0)
     return Work(
         waves,
         device_bytes / target.bytes_per_us,
-        ceil_div(waves, at_once) * block_us,
+        ceil_div(waves, at_once) * block_us + starting_us,
         cache_time(block_bytes, target, TILE_L2_SPEEDUP),
         arithmetic_us,
         tensor_us,

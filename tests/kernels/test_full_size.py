@@ -40,7 +40,9 @@ def test_it_is_one_launch_with_wide_loads_and_no_spills(name, arch):
 @pytest.mark.parametrize("name", sorted(path.stem for path in (SHARED / "workloads" / "full").glob("*.hlo")))
 def test_no_workload_uses_local_memory(name):
     module = graph_of((SHARED / "workloads" / "full" / f"{name}.hlo").read_text())
-    kernels = assemble(Compilation(module, Options(libraries=False)).emit("program")).kernels
+    assembly = assemble(Compilation(module, Options(libraries=False)).emit("program"))
+    kernels = assembly.kernels
+    assert not assembly.warnings
     assert kernels
     assert {kernel: used for kernel, used in kernels.items() if used.spill_bytes or used.stack_bytes} == {}
 

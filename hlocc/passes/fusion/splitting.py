@@ -28,11 +28,12 @@ from hlocc.passes.manager import Pass, note_fired
 from hlocc.support.memo import memo
 from hlocc.target import Target
 from hlocc.tiling.cost import LAUNCH_US, cache_time
-from hlocc.tiling.products.pricing import SHORTEST_PART, best_split, lone_problem
+from hlocc.tiling.products.pricing import best_split, lone_problem
 from hlocc.tiling.tuning import summary, timed_products
 
 SHORTEST_ROW_PART = 4096
 SHORTEST_COLUMN_PART = 32
+SHORTEST_PRODUCT_PART = 256
 COLUMN_TILE = 128  # Columns that one block takes.
 
 
@@ -152,7 +153,7 @@ def _parts_without_tensor_cores(node: Instruction, target: Target) -> int:
         return 1  # A row reduction has a block for each result.
     if node.shape.dtype is DType.PRED or not _is_starved(node, blocks, target):
         return 1
-    return min(power_of_two_above(3 * target.multiprocessors // (2 * blocks)), matmul.k // SHORTEST_PART)
+    return min(power_of_two_above(3 * target.multiprocessors // (2 * blocks)), matmul.k // SHORTEST_PRODUCT_PART)
 
 
 def _divided(x: Instruction, axis: int, parts: int, each: int) -> Instruction:

@@ -2,23 +2,28 @@
 
 from dataclasses import replace
 
+from hlocc.hardware.atoms import WIDEST_TILE
 from hlocc.index.digits import ceil_div
 from hlocc.index.folds import Matmul
+from hlocc.ir import build
+from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
+from hlocc.ir.shapes import Shape
 from hlocc.options import Options
 from hlocc.support.memo import memo
 from hlocc.target import Target
-from hlocc.tiling.cost import LAUNCH_US, LOAD_LATENCY_US, ideal_us, tiling_us
+from hlocc.tiling.cost import LAUNCH_US, estimate, ideal_us, tiling_us
+from hlocc.tiling.plan import plan
 from hlocc.tiling.products.outline import find_outline
 from hlocc.tiling.products.planner import on_tensor_cores, problem_of
 from hlocc.tiling.products.problem import Problem, Tiling
-from hlocc.tiling.products.tiles import ranked_tiles
+from hlocc.tiling.products.tiles import HEIGHTS, ranked_tiles
 from hlocc.tiling.region import Region, pieces_of
 
-SHORTEST_PART = 256  # Of k.
-PARTIAL_BYTES = 4
-WORTH_SPLITTING = 0.9  # Of the time. A smaller gain is within the model's error, and the parts take memory.
+SHORTEST_PART = 128  # Of k.
+PARTIAL = DType.F32
+LARGEST_TILE = HEIGHTS[0] * WIDEST_TILE
 
 
 def lone_problem(node: Instruction, options: Options) -> Problem | None:
@@ -46,17 +51,28 @@ def best_split(problem: Problem, target: Target, is_launch_free: bool = False) -
     k, results = product.k or 0, problem.batch * problem.m * problem.n
     operand_bytes = problem.batch * (problem.m + problem.n) * k * product.right.dtype.bytes
     tensor_us = results * k * product.right.dtype.bytes / target.tensor_flops_per_us
-    whole_us = _best_us(problem, target)
-    best = 1, WORTH_SPLITTING * whole_us
+    best = 1, _best_us(problem, target)
+    if (
+        results >= LARGEST_TILE * target.multiprocessors
+    ):  # Little would be gained, and the parts would take much memory.
+        return best
     for parts in (2**i for i in range(1, (k // SHORTEST_PART).bit_length())):
-        partial_bytes = parts * results * PARTIAL_BYTES
-        sum_us = (0 if is_launch_free else LAUNCH_US + LOAD_LATENCY_US) + partial_bytes / target.bytes_per_us
-        if ideal_us(operand_bytes + partial_bytes, tensor_us, target) + sum_us >= best[1]:
+        partial_bytes = parts * results * PARTIAL.bytes
+        least_us = ideal_us(operand_bytes + partial_bytes, tensor_us, target) + partial_bytes / target.bytes_per_us
+        if least_us + (0 if is_launch_free else LAUNCH_US) >= best[1]:
             break
         shorter = replace(product, k=ceil_div(k, parts))
-        split = replace(problem, batch=problem.batch * parts, products=(shorter,), results=((None, PARTIAL_BYTES),))
-        best = min(best, (parts, _best_us(split, target) + sum_us), key=lambda choice: choice[1])
-    return best if best[0] > 1 else (1, whole_us)
+        split = replace(problem, batch=problem.batch * parts, products=(shorter,), results=((None, PARTIAL.bytes),))
+        us = _best_us(split, target) + _sum_us(parts, results, target) - (LAUNCH_US if is_launch_free else 0)
+        best = min(best, (parts, us), key=lambda choice: choice[1])
+    return best
+
+
+@memo
+def _sum_us(parts: int, results: int, target: Target) -> float:
+    total = build.reduce_sum(build.parameter(0, Shape(PARTIAL, (parts, results))), [0])
+    region = Region.of_nodes((total.operands[1], total))
+    return estimate(region, plan(region, Options(target)), target).us
 
 
 def _best_us(problem: Problem, target: Target) -> float:

@@ -40,22 +40,24 @@ def choices(problem: Problem, options: Options) -> tuple[Tiles, ...]:
 
 @memo
 def ranked_tiles(problem: Problem, target: Target) -> tuple[Tiles, ...]:
-    tilings = sorted(_candidates(problem, target), key=lambda tiling: tiling_us(tiling, target))
+    tilings = sorted(dict.fromkeys(_candidates(problem, target)), key=lambda tiling: tiling_us(tiling, target))
     return tuple(tiling.tiles for tiling in tilings)
 
 
 def _candidates(problem: Problem, target: Target) -> Iterator[Tiling]:
     for m in HEIGHTS:
         atom = next((atom for atom in matrix_atoms(target) if _takes(atom, problem, m)), None)
-        if atom is None or m >= 2 * max(problem.m, SQUARE):
+        if atom is None or m >= 2 * max(problem.m, atom.rows):
             continue
         for n in _widths(problem):
-            tiling = Tiling(problem, _bare(problem, m, n, atom))
-            if not _has_registers(tiling):
-                continue
-            yield from _fed_by_threads(tiling, target)
-            if problem.boxed and atom.is_asynchronous:
-                yield from _fed_by_tma(tiling, target)
+            for k in _depths(problem, m, n):
+                tiling = Tiling(problem, Tiles(m, n, k, *_warps(problem, m, n, atom), atom))
+                if not _has_registers(tiling):
+                    continue
+                if m < 2 * problem.m or m == SQUARE:  # TMA's zeros for the other rows cost nothing, but threads' do.
+                    yield from _fed_by_threads(tiling, target)
+                if problem.boxed and atom.is_asynchronous and _has_whole_panels(problem, n):
+                    yield from _fed_by_tma(tiling, target)
 
 
 def _takes(atom: MatrixAtom, problem: Problem, m: int) -> bool:
@@ -63,6 +65,12 @@ def _takes(atom: MatrixAtom, problem: Problem, m: int) -> bool:
     if atom.is_asynchronous and any(x.left is None and x.right.dtype.bytes != 2 for x in problem.products):
         return False
     return m >= atom.rows and all(atom.takes(feed.dtype, feed.k_major) for feed in problem.feeds)
+
+
+def _has_whole_panels(problem: Problem, n: int) -> bool:
+    """A section is a box of its own, and so cannot share a panel with another."""
+    across = [product.right.dtype.bytes for product in problem.products if not product.right.k_major]
+    return problem.sections == 1 or all(n // problem.sections * width % PANEL_BYTES == 0 for width in across)
 
 
 def _widths(problem: Problem) -> Iterator[int]:
@@ -85,30 +93,30 @@ def _widths(problem: Problem) -> Iterator[int]:
         yield n
         n *= 2
     if not span and unit * problem.sections == 1:  # Many models' sizes have a factor of three.
-        yield from (n for n in (192, 96) if problem.n % n == 0)
+        yield from (n for n in (192, 96) if n <= problem.n)
 
 
-def _bare(problem: Problem, m: int, n: int, atom: MatrixAtom) -> Tiles:
-    """The warps' arrangement and the depth. Where columns are folded, a warp has whole rows."""
+def _warps(problem: Problem, m: int, n: int, atom: MatrixAtom) -> tuple[int, int]:
+    """How many along m and along n. Where columns are folded, a warp has whole rows."""
     warps_m, warps_n = m // SQUARE, 1
     if not atom.is_asynchronous and not problem.span:
         warps = 8 if m * n >= 128 * 64 else min(4, m * n // SQUARE**2)
         splits = [(rows, count // rows) for count in (warps, 2, 1) for rows in (1, 2, 4, 8) if count % rows == 0]
         fitting = [(rows, columns) for rows, columns in splits if m % (rows * SQUARE) == n % (columns * SQUARE) == 0]
         warps_m, warps_n = min(fitting, key=lambda split: (-split[0] * split[1], m // split[0] + n // split[1]))
-    return Tiles(m, n, _depth(problem, m, n), warps_m, warps_n, atom)
+    return warps_m, warps_n
 
 
-def _depth(problem: Problem, m: int, n: int) -> int:
-    """Thin tiles go deeper, to keep enough bytes in flight."""
+def _depths(problem: Problem, m: int, n: int) -> list[int]:
+    """Thin tiles go deeper, to keep enough bytes in flight. If that pads k much, a shallower one may be better."""
     direct = [product for product in problem.products if product.left]
     longest, width = max(product.k or 0 for product in direct), min(product.right.dtype.bytes for product in direct)
     if problem.span and longest <= WIDEST_TILE and (problem.span > n or problem.is_chained):
-        return max(padded(longest), FRAGMENT_BYTES // width)  # The left operand then stays for all the trips.
-    k = min(max(power_of_two_above(8 * KIB // (m + n)), PANEL_BYTES), 4 * PANEL_BYTES) // width
+        return [max(padded(longest), FRAGMENT_BYTES // width)]  # The left operand then stays for all the trips.
+    deep = k = min(max(power_of_two_above(8 * KIB // (m + n)), PANEL_BYTES), 4 * PANEL_BYTES) // width
     while k * width > FRAGMENT_BYTES and ceil_div(longest, k) * k > MOST_PADDING * longest:
         k //= 2
-    return k
+    return [k, deep] if k < deep and k < longest else [k]
 
 
 def _has_registers(tiling: Tiling) -> bool:

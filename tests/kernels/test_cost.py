@@ -1,0 +1,38 @@
+"""The cost model, where its answer can be known without a GPU."""
+
+from itertools import pairwise, product
+
+import pytest
+
+from hlocc.lowering.launches import launch_totals
+from tests.kernels.harness import compiled
+
+SIZES = (8, 64, 200, 512, 768, 1024, 1920, 2048, 3072, 4096, 8192)
+
+
+def price(m, n, k, arch="sm_90a", dtype="bf16", prologue="copy"):
+    body = f"""x = {dtype}[{m},{k}] parameter(0)
+        a = {dtype}[{m},{k}] {prologue}(x)
+        b = {dtype}[{k},{n}] parameter(1)
+        ROOT c = {dtype}[{m},{n}] dot(a, b), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}"""
+    compilation = compiled(body, arch=arch)
+    return launch_totals(compilation.schedule, compilation.options)["cost_model_us"]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("growing", range(3))
+def test_no_product_is_priced_above_a_larger_one(arch, growing):
+    for others in product((64, 2048), (512, 4096)):
+        shapes = [(*others[:growing], size, *others[growing:]) for size in SIZES]
+        prices = [(price(*shape, arch), shape) for shape in shapes]
+        assert [pair for pair in pairwise(prices) if pair[0][0] > pair[1][0]] == []
+
+
+@pytest.mark.parametrize(("size", "published_us"), [(4096, 190), (6144, 626), (8192, 1378)])
+def test_large_products_are_priced_near_cublas(size, published_us):
+    """docs/cost-model.md has the sources."""
+    assert 0.95 < price(size, size, size) / published_us < 1.1
+
+
+def test_a_prologue_that_loses_tma_is_not_fused_into_a_large_product():
+    assert price(4096, 4096, 4096, prologue="negate") > price(4096, 4096, 4096) + 20
