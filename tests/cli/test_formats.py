@@ -69,6 +69,12 @@ def test_every_command_takes_it(hlocc, jax, kind):
     assert f"{Path(__file__).name}:" in hlocc("explain", "model", "-i", "in.npz").stdout
 
 
+def test_import_takes_an_export(hlocc, jax):
+    Path("model").write_bytes(FILES["export"](jax))
+    hlocc("import", "model", "-o", "model.hlo")
+    hlocc("run", "model.hlo", "-i", "in.npz", "--expect", "want.npz", "--device", "reference")
+
+
 def test_sizes_come_from_a_stream_or_by_position(hlocc, jax):
     Path("model").write_bytes(export(jax).serialize())
     np.savez("two.npz", X[:2], Y[:2], W)
