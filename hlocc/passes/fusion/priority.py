@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from operator import attrgetter
 
+from hlocc.index.folds import FOLDS, fold_size
 from hlocc.ir.graph import Instruction
+from hlocc.ir.ops import Op
+from hlocc.ir.queries import reducer_op
 from hlocc.passes.fusion.groups import Group, Groups
 from hlocc.passes.fusion.judge import Judge
 from hlocc.passes.manager import note_fired
@@ -137,8 +140,17 @@ def _moves(groups: Groups, group: Group) -> Iterator[Merge]:
 def _copies(groups: Groups, producer: Group) -> Iterator[Merge]:
     if len(producer.owned) == 1:
         readers = groups.readers[next(iter(producer.owned))]
-        if 1 < len(readers) <= 2 * NEIGHBOURS and all(reader.members for reader in readers):
+        may_take = 1 < len(readers) <= 2 * NEIGHBOURS and all(reader.members for reader in readers)
+        if may_take and not any(map(_depends_on_order, producer.members)):
             yield Merge("copy_into_consumers", (*readers, producer), producer)
+
+
+def _depends_on_order(node: Instruction) -> bool:
+    """Kernels add in different orders, so copies of such a fold would give one value two roundings."""
+    if node.op.kind not in FOLDS or fold_size(node) <= 2:
+        return False
+    is_exact = node.calls and reducer_op(node.calls[0]) in (Op.MAXIMUM, Op.MINIMUM)
+    return not is_exact and any(x.dtype.is_float or x.dtype.is_complex for x in node.shape.arrays())
 
 
 def _nearest(group: Group, others: Iterable[Group]) -> list[Group]:

@@ -24,7 +24,6 @@ from hlocc.passes.legalise.linear_algebra.matrices import (
     real,
     resized,
     squared_size,
-    stored,
     taken,
 )
 
@@ -70,7 +69,6 @@ def svd(a: Term, full: bool) -> tuple[Term, Term, Term]:
 
 def _sorted(values: Term, direction: str) -> tuple[Term, Term]:
     """And where each came from."""
-    (values,) = stored(values)  # Summed again in another order, they would no longer be sorted.
     shapes = [Shape(values.dtype)] * 2 + [Shape(DType.S32)] * 2
     before = build.computation("by_value", shapes, lambda a, b, *_: build.compare(direction, a, b, total_order=True))
     values, order = map(Term, build.elements(build.sort([values.node, index(values, 1).node], 1, before)))
