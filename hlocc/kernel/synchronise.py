@@ -64,7 +64,7 @@ def _waited(steps: Steps, flying: InFlight, memory: SharedMemory) -> tuple[Steps
                 flying = _after_wait(flying, pending)
             case Mma() if registers := registers_in_use(step):
                 flying = {used: later + 1 for used, later in flying.items()}
-                flying |= {used: 0 for used in registers} | {used: 0 for used in step.loads}
+                flying |= dict.fromkeys((*registers, *step.loads), 0)
             case Loop() | Persist():
                 flying = _either(flying, _waited(step.steps, flying, memory)[1])
                 step = replace(step, steps=_waited(step.steps, flying, memory)[0])
