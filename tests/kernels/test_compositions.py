@@ -1,5 +1,7 @@
 """What fuses with a product, in one kernel: folds of its rows or columns, other products, and columns that meet."""
 
+import ml_dtypes
+import numpy as np
 import pytest
 
 from hlocc.tiling.products.tiles import ranked_tiles
@@ -139,3 +141,30 @@ def test_near_misses_stay_apart(body):
 )
 def test_the_widest_tiles_do_not_spill(body, arch):
     assert sass_of(Outcome(compiled(body, arch=arch), []))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("shift", ["top", "guarded"])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_long_logsumexp_takes_one_pass_and_keeps_its_special_values(arch, shift, has_bias):
+    body = f"""{product(72, 40, 600)}
+        bias = f32[72,600] parameter(2)
+        logits = f32[72,600] {"add(y, bias)" if has_bias else "copy(y)"}
+        top = f32[72] reduce(logits, lowest), dimensions={{1}}, to_apply=maximum_f32
+        finite = pred[72] is-finite(top)
+        zeros = f32[72] broadcast(zero), dimensions={{}}
+        guarded = f32[72] select(finite, top, zeros)
+        shifts = f32[72,600] broadcast({shift}), dimensions={{0}}
+        shifted = f32[72,600] subtract(logits, shifts)
+        weights = f32[72,600] exponential(shifted)
+        sum = f32[72] reduce(weights, zero), dimensions={{1}}, to_apply=add_f32
+        ROOT both = (f32[72], f32[72]) tuple(top, sum)"""
+    numbers = np.random.default_rng(0)
+    x, w = (numbers.integers(-2, 3, dims).astype(ml_dtypes.bfloat16) for dims in ((72, 40), (40, 600)))
+    x[0] *= 1024
+    x[1, 0] = np.nan
+    bias = numbers.normal(size=(72, 600)).astype(np.float32)
+    bias[2], bias[3, :590], bias[4], bias[5, 300], bias[6, 599] = -np.inf, -np.inf, -3.4e38, np.inf, np.nan
+    bias[7, 1], bias[7, 400] = np.inf, np.nan
+    (tiling,) = tilings(check(body, arrays=[x, w, bias], rtol=1e-5, arch=arch, multiprocessors=1))
+    assert tiling.problem.passes == 1

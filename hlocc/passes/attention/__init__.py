@@ -6,6 +6,7 @@ from hlocc.ir.graph import Computation, Instruction, Module, post_order
 from hlocc.ir.rewrite import map_computations, relinked, runs_launches
 from hlocc.options import Options
 from hlocc.passes.attention.axes import Mismatch, TooCoarse, fresh, joined
+from hlocc.passes.attention.logsumexp import online_logsumexp
 from hlocc.passes.attention.rewrite import Rewriter
 from hlocc.passes.attention.scores import Scores, derived_from_dots, is_maximum
 from hlocc.passes.manager import Pass, note_fired
@@ -18,10 +19,13 @@ def fuse_attention(module: Module, options: Options) -> Module:
         derived = derived_from_dots(computation)
         replacements: dict[Instruction, Instruction] = {}
         for node in computation.instructions:
-            may_be_softmax = is_maximum(node) and node.operands[0] in derived
-            if may_be_softmax and (found := _rewrite(computation, derived, node, options)):
+            if not (is_maximum(node) and node.operands[0] in derived):
+                continue
+            if found := _rewrite(computation, derived, node, options):
                 note_fired("attention")
-                replacements |= found
+            elif found := online_logsumexp(computation, node):
+                note_fired("logsumexp")
+            replacements |= found
         return _substituted(computation, replacements) if replacements else computation
 
     return map_computations(module, fused, runs_launches)
