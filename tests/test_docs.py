@@ -1,8 +1,11 @@
-"""The commands of the worked pages run, and print what the pages say.
+"""The commands of the manual run, and print what the pages say.
 
 A page's `console` blocks run in one shell, in a scratch folder that has `samples/`. A command starts with `$ `, and
 goes on after a closing backslash. It must succeed, unless the next is `echo $?`. The lines under it must appear in
-its output, in order. Spacing is free, `...` stands for any text, and estimated times may drift.
+its output, in order. Spacing is free, `...` stands for any text, and estimated times may drift. The page's `python`
+blocks then run as one script.
+
+tests/docs/ has what stands in for the network and for a GPU, and keeps commands out of all other places in the guide.
 """
 
 import os
@@ -13,19 +16,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.docs import stand_ins
+from tests.docs.pages import PAGES, blocks_of, commands_of, read
 from tests.support import ROOT
 
-BLOCK = re.compile(r"^```console\n(.*?)^```", re.MULTILINE | re.DOTALL)
-COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n", re.MULTILINE)
 TIME = re.compile(r"\b\d[\d.,]* (?:us|ms)\b")
 SEPARATOR = "\x1e"
-PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if BLOCK.search(page.read_text(encoding="utf-8"))]
-
-
-def commands_of(text):
-    """Each command, with the lines shown under it."""
-    pieces = [COMMAND.split(block)[1:] for block in BLOCK.findall(text)]
-    return [(command, shown) for parts in pieces for command, shown in zip(parts[::2], parts[1::2])]
+NEEDING_A_GPU = {"gpu", "ship", "tuning"}
+PREAMBLES = {"input": "import jax\nf, args = jax.nn.relu, [1.0]\n"}  # What the reader is taken to have.
+WORKED_PAGES = [page for page in PAGES if commands_of(read(page))]
 
 
 def first_missing(shown, printed):
@@ -40,18 +39,20 @@ def first_missing(shown, printed):
     return None
 
 
-def check_page(text, folder):
+def check_page(text, folder, environment=os.environ, preamble=""):
     commands = commands_of(text)
+    if blocks := blocks_of(text, "python"):
+        (folder / "page.py").write_text(preamble + "".join(blocks), encoding="utf-8")
+        commands.append(("python page.py", ""))
     # Each command's status is printed, and kept for an `echo $?`.
     script = "".join(
         f'{command}\nstatus=$?; echo "{SEPARATOR}$status{SEPARATOR}"; (exit $status)\n' for command, _ in commands
     )
     (folder / "samples").symlink_to(ROOT / "samples")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(
-        ["bash", "-o", "pipefail", "-c", f"exec 2>&1\n{script}"],
+        ["bash", "-o", "pipefail", "-c", f"exec 2>&1\n{stand_ins.FUNCTIONS}\n{script}"],
         cwd=folder,
-        env=environment,
+        env={**environment, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         encoding="utf-8",
@@ -64,15 +65,33 @@ def check_page(text, folder):
         assert (missing := first_missing(shown, printed)) is None, f"$ {command}\nlacks: {missing}\n{printed}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", WORKED_PAGES, ids=lambda page: page.stem)
 def test_a_worked_page(page, tmp_path):
-    check_page(page.read_text(encoding="utf-8"), tmp_path)
+    environment = stand_ins.with_a_gpu(tmp_path) if page.stem in NEEDING_A_GPU else os.environ
+    check_page(read(page), tmp_path, environment, PREAMBLES.get(page.stem, ""))
 
 
-@pytest.mark.parametrize("lines", ["$ false", "$ echo a\nb", "$ echo a; echo b\nb\na", "$ false\n$ echo $?\n0"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "$ false",
+        "$ echo a\nb",
+        "$ echo a; echo b\nb\na",
+        "$ false\n$ echo $?\n0",
+        "$ make absent",
+        "$ make clean",  # It exists, but CI does not run it.
+        "$ pip install '.[absent]'",
+        "$ pip install flax",
+    ],
+)
 def test_a_wrong_page_fails(lines, tmp_path):
     with pytest.raises(AssertionError):
         check_page(f"```console\n{lines}\n```\n", tmp_path)
+
+
+def test_wrong_python_fails(tmp_path):
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        check_page("```python\nx = 0\n```\n\n```python\n1 / x\n```\n", tmp_path)
 
 
 def test_what_a_page_may_leave_out(tmp_path):
