@@ -22,8 +22,9 @@ from hlocc.program.file import format_program, parse_program
 from hlocc.program.signature import ArraySpec, check_count, checked_arrays
 from hlocc.runtime.collectives.job import join_job
 from hlocc.runtime.collectives.peers import check_rank_count, needs_job
-from hlocc.runtime.device import as_gpu, is_on_gpu
+from hlocc.runtime.device import is_on_gpu
 from hlocc.runtime.executor import Executor, check_runnable
+from hlocc.runtime.gpu import as_gpu
 from hlocc.runtime.host import Handler, Host, Outfeed
 from hlocc.support.frozen import frozen
 from hlocc.target import find_target

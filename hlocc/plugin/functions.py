@@ -22,7 +22,7 @@ from hlocc.plugin.settings import Settings
 from hlocc.program.signature import ArraySpec
 from hlocc.runtime.buffers import Buffer, OutOfMemory
 from hlocc.runtime.client import Client
-from hlocc.runtime.device import as_gpu
+from hlocc.runtime.gpu import as_gpu
 from hlocc.runtime.stream import Event
 from hlocc.support.frozen import frozen
 from hlocc.version import VERSION

@@ -11,7 +11,8 @@ from hlocc.cli.flags import FOLDER, compile_flags, device_flag, sanitize_flag
 from hlocc.devices import open_device, usable_gpu
 from hlocc.diagnostics import InputError
 from hlocc.options import Options
-from hlocc.runtime.device import Device, as_gpu
+from hlocc.runtime.device import Device
+from hlocc.runtime.gpu import as_gpu
 from hlocc.support.frozen import frozen
 
 MOST_SIM_DEVICES = 256  # Each has a thread.

@@ -3,16 +3,13 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hlocc.support.frozen import frozen
 from hlocc.target import Dim3
-
-if TYPE_CHECKING:
-    from hlocc.runtime.cuda.device import CudaDevice
 
 DLPACK_CUDA = 2
 LEAST_ALIGNMENT = 16  # Of any buffer: kernels load this many bytes at once.
@@ -114,8 +111,3 @@ def is_on_gpu(array: Any) -> bool:
         return bool(array.__dlpack_device__()[0] == DLPACK_CUDA)
     except (AttributeError, BufferError):
         return False
-
-
-def as_gpu(device: Device) -> "CudaDevice | None":
-    """Vendor libraries need a real one."""
-    return cast("CudaDevice", device) if hasattr(device, "gpu") else None

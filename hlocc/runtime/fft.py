@@ -12,7 +12,8 @@ from hlocc.diagnostics import DeviceError
 from hlocc.ir.attrs import Array
 from hlocc.program.thunks import Fft
 from hlocc.runtime import hermitian
-from hlocc.runtime.device import Device, as_gpu
+from hlocc.runtime.device import Device
+from hlocc.runtime.gpu import as_gpu
 
 if TYPE_CHECKING:
     from hlocc.runtime.cuda.device import CudaDevice

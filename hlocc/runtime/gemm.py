@@ -9,11 +9,11 @@ from numpy.lib.stride_tricks import as_strided
 
 from hlocc.ir.attrs import Array
 from hlocc.program.thunks import DeviceArray, Gemm, Matrices
-from hlocc.runtime.device import Device, as_gpu
+from hlocc.runtime.device import Device
+from hlocc.runtime.gpu import as_gpu
+from hlocc.support.tf32 import rounded_to_tf32
 
 Multiply = Callable[[Gemm, int, int, int], None]  # Takes the addresses of A, B and the result.
-
-TF32_DROPPED_BITS = 13
 
 
 def prepare_gemms(device: Device, gemms: Iterable[Gemm], cleanup: ExitStack) -> Multiply:
@@ -29,7 +29,7 @@ def _with_numpy(device: Device, gemm: Gemm, a: int, b: int, destination: int) ->
     def operand(address: int, array: DeviceArray, layout: Matrices) -> Array:
         data = device.download(address, array.buffer.size)
         if gemm.tf32:
-            data = _rounded_to_tf32(data.view(np.float32))
+            data = rounded_to_tf32(data.view(np.float32)).view(np.uint8)
         matrices = _viewed(data.view(array.spec.dtype.numpy).astype(np.float64), layout, gemm.batch)
         return matrices.swapaxes(1, 2) if layout.transposed else matrices
 
@@ -39,12 +39,6 @@ def _with_numpy(device: Device, gemm: Gemm, a: int, b: int, destination: int) ->
         product = operand(a, gemm.a, gemm.a_layout) @ operand(b, gemm.b, gemm.b_layout)
         matrices[...] = float(gemm.alpha) * product
     device.upload(destination, result)
-
-
-def _rounded_to_tf32(x: Array) -> Array:
-    """To nearest, as `cvt.rna` does."""
-    bits = (x.view(np.uint32) + (1 << TF32_DROPPED_BITS - 1)) >> TF32_DROPPED_BITS << TF32_DROPPED_BITS
-    return np.where(np.isnan(x), x, bits.view(np.float32))
 
 
 def _viewed(elements: Array, layout: Matrices, batch: int) -> Array:

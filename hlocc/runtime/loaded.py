@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import assert_never
+from functools import partial
+from typing import TYPE_CHECKING, assert_never
 
 import numpy as np
 
@@ -18,12 +19,16 @@ from hlocc.program.thunks import BufferSlice, DeviceArray, Thunk
 from hlocc.runtime.buffers import Buffer, Pool
 from hlocc.runtime.collectives.engine import Engine
 from hlocc.runtime.collectives.peers import Peers, cliques_of, needs_job
-from hlocc.runtime.device import Access, Argument, Device, KernelCall, Pointer, TensorMap, as_gpu
+from hlocc.runtime.device import Access, Argument, Device, KernelCall, Pointer, TensorMap
 from hlocc.runtime.fft import prepare_ffts
 from hlocc.runtime.gemm import prepare_gemms
+from hlocc.runtime.gpu import as_gpu
 from hlocc.runtime.host import Host
 from hlocc.runtime.memory import Memory, is_staged
-from hlocc.runtime.replay import Replayer
+from hlocc.runtime.replay import Replayer, can_be_node
+
+if TYPE_CHECKING:
+    from hlocc.runtime.cuda.control import ConditionalNodes
 
 Progress = Callable[[int, int], None]  # Thunks done, and thunks expected.
 
@@ -74,7 +79,8 @@ class LoadedProgram:
             self._multiply = prepare_gemms(
                 device, [thunk for thunk in every if isinstance(thunk, thunks.Gemm)], cleanup
             )
-            self._replayer = Replayer(device, self._advance)
+            self._nodes = _conditional_nodes(device, self._module, every)
+            self._replayer = Replayer(device, self._advance, device_decides=self._nodes is not None)
             cleanup.callback(self._replayer.close)
             self._cleanup = cleanup.pop_all()
 
@@ -112,6 +118,8 @@ class LoadedProgram:
         self._device.synchronize()
         self.close()
         self._device.unload(self._module)
+        if self._nodes:
+            self._device.unload(self._nodes.module)
 
     def _advance(self, thunk: Thunk) -> None:
         self._step(thunk)
@@ -133,6 +141,8 @@ class LoadedProgram:
                 self._device.fill(self._address(destination), byte, destination.size)
             case thunks.Repeat():
                 self._replayer.execute(thunk.body, thunk.trips)
+            case thunks.While() | thunks.Conditional() if self._replayer.is_recording:
+                self._add_node(thunk)
             case thunks.While():
                 self._replayer.execute(thunk.condition)
                 while self._integer(thunk.flag):
@@ -164,6 +174,16 @@ class LoadedProgram:
             case _:
                 assert_never(thunk)
 
+    def _add_node(self, thunk: thunks.While | thunks.Conditional) -> None:
+        assert self._nodes
+        value = thunk.flag if isinstance(thunk, thunks.While) else thunk.selector
+        pointer = Pointer(self._address(value), value.size, Access.READ)
+        if isinstance(thunk, thunks.While):
+            condition, body = (partial(self._replayer.execute, block) for block in (thunk.condition, thunk.body))
+            self._nodes.loop(condition, pointer, body)
+        else:
+            self._nodes.branch(pointer, [partial(self._replayer.execute, block) for block in thunk.branches])
+
     def _launch(self, launch: thunks.Launch) -> None:
         def pointers(own: Sequence[BufferSlice], others: Sequence[BufferSlice], access: Access) -> list[Pointer]:
             return [
@@ -194,6 +214,18 @@ class LoadedProgram:
 
     def _download(self, places: Iterable[DeviceArray]) -> list[Array]:
         return [download(self._device, self._address(place.buffer), place.spec) for place in places]
+
+
+def _conditional_nodes(device: Device, module: int, every: Sequence[Thunk]) -> "ConditionalNodes | None":
+    """None if the host is to take the decisions, or there are none to take."""
+    gpu, choices = as_gpu(device), list(filter(can_be_node, every))
+    if not gpu or gpu.is_profiling or not choices:
+        return None
+    from hlocc.runtime.cuda.control import ConditionalNodes
+
+    # They are recorded before they have ever run.
+    gpu.preload(module, [thunk.kernel for thunk in thunks.walk(choices) if isinstance(thunk, thunks.Launch)])
+    return ConditionalNodes(gpu)
 
 
 def _numbered_as_in_file(executable: Executable) -> str:

@@ -1,7 +1,8 @@
 """Stretches of thunks that need nothing of the host are recorded, and from then on replayed: on a GPU, as a graph.
 
 A stretch runs thunk by thunk the first time, and is recorded when it comes round again. So a program that runs once
-pays only for recording its loops, and whatever a device does on first use is over before any recording starts.
+pays only for recording its loops, and whatever a device does on first use is over before any recording starts. A
+loop of unknown length or a conditional is recorded at once, if the device can decide it: the host then never waits.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -16,8 +17,10 @@ from hlocc.runtime.memory import MOST_LAYOUTS, is_staged
 from hlocc.support.frozen import frozen
 
 MOST_STEPS = 2048  # In one recording. A longer counted loop replays one recording of many trips again and again.
+NODE_STEPS = 3  # A conditional node, and the kernels that give it its value.
 
 Block = Sequence[Thunk]
+_CHOICES = thunks.While, thunks.Conditional
 
 
 @frozen(eq=False)
@@ -38,8 +41,10 @@ class _Recordings:
 class Replayer:
     """`step` runs one thunk, and hands the blocks inside it back to `execute`."""
 
-    def __init__(self, device: Device, step: Callable[[Thunk], None]) -> None:
-        self._device, self._step = device, step
+    def __init__(self, device: Device, step: Callable[[Thunk], None], *, device_decides: bool = False) -> None:
+        self._device, self._step, self._device_decides = device, step, device_decides
+        self.is_recording = False
+        self._choices: dict[int, _Stretch] = {}  # Each alone, by its identity.
         self._parts: dict[int, list[_Stretch | Thunk]] = {}  # By the identity of the block.
         self._layouts: dict[Hashable, _Recordings] = {}  # The one in use comes last.
         self._current = _Recordings()
@@ -62,7 +67,7 @@ class Replayer:
             self._run(block, trips)
             return
         if id(block) not in self._parts:
-            self._parts[id(block)] = list(_split(block))
+            self._parts[id(block)] = list(_split(block, self._device_decides))
         match self._parts[id(block)]:
             case [_Stretch() as whole]:
                 together = MOST_STEPS // whole.steps
@@ -76,11 +81,15 @@ class Replayer:
                         else:
                             self._step(part)
 
-    def _replay(self, stretch: _Stretch, trips: int) -> None:
+    def _replay(self, stretch: _Stretch, trips: int, *, at_once: bool = False) -> None:
         known, key = self._current, (stretch, trips)
         work = partial(self._run, stretch.thunks, trips)
-        if key in known.seen and key not in known.replays:
-            known.replays[key] = known.cleanup.enter_context(self._device.record(work))
+        if (at_once or key in known.seen) and key not in known.replays:
+            self.is_recording = True
+            try:
+                known.replays[key] = known.cleanup.enter_context(self._device.record(work))
+            finally:
+                self.is_recording = False
         known.seen.add(key)
         known.replays.get(key, work)()
 
@@ -89,22 +98,30 @@ class Replayer:
         try:
             for _ in range(trips if block else 0):
                 for thunk in block:
-                    self._step(thunk)
+                    if isinstance(thunk, _CHOICES) and not self.is_recording:
+                        self._replay(self._choices.setdefault(id(thunk), _Stretch([thunk], 1)), 1, at_once=True)
+                    else:
+                        self._step(thunk)
         finally:
             self._in_stretch = outer
 
 
 def never_waits(block: Block) -> bool:
-    """Whether the host can ask for all its work at once."""
-    return all(isinstance(thunk, thunks.Repeat) or _steps(thunk) == 1 for thunk in thunks.walk(block))
+    """Whether the host can ask for all its work at once, on a GPU."""
+    return all(isinstance(x, thunks.Repeat) or _steps(x, device_decides=True) <= MOST_STEPS for x in thunks.walk(block))
 
 
-def _split(block: Block) -> Iterator[_Stretch | Thunk]:
+def can_be_node(thunk: Thunk) -> bool:
+    """Whether it is a choice that a recording can hold."""
+    return isinstance(thunk, _CHOICES) and _steps(thunk, device_decides=True) <= MOST_STEPS
+
+
+def _split(block: Block, device_decides: bool) -> Iterator[_Stretch | Thunk]:
     """The longest stretches, and the thunks that can be in none."""
     members: list[Thunk] = []
     total = 0
     for thunk in block:
-        steps = _steps(thunk)
+        steps = _steps(thunk, device_decides)
         if members and total + steps > MOST_STEPS:
             yield _Stretch(members, total)
             members, total = [], 0
@@ -117,7 +134,7 @@ def _split(block: Block) -> Iterator[_Stretch | Thunk]:
         yield _Stretch(members, total)
 
 
-def _steps(thunk: Thunk) -> int:
+def _steps(thunk: Thunk, device_decides: bool) -> int:
     """How much it adds to a recording: more than any can hold, if it needs the host."""
     match thunk:
         case thunks.Launch() | thunks.Copy() | thunks.Memset() | thunks.Fft() | thunks.Gemm():
@@ -125,5 +142,10 @@ def _steps(thunk: Thunk) -> int:
         case thunks.Upload() if is_staged(thunk):
             return 1
         case thunks.Repeat():
-            return max(1, thunk.trips * sum(map(_steps, thunk.body)))
+            return max(1, thunk.trips * sum(_steps(inner, device_decides) for inner in thunk.body))
+        case thunks.While() | thunks.Conditional() if device_decides:
+            # A library may add kinds of node that a conditional one cannot hold.
+            if not any(isinstance(inner, thunks.Fft | thunks.Gemm) for inner in thunks.walk([thunk])):
+                blocks = (*thunks.blocks(thunk), thunk.condition if isinstance(thunk, thunks.While) else ())
+                return NODE_STEPS + sum(_steps(inner, device_decides) for block in blocks for inner in block)
     return MOST_STEPS + 1

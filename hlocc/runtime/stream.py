@@ -7,7 +7,8 @@ from queue import SimpleQueue
 
 from hlocc.diagnostics import DeviceError
 from hlocc.runtime.buffers import Buffer, Pool
-from hlocc.runtime.device import Device, as_gpu
+from hlocc.runtime.device import Device
+from hlocc.runtime.gpu import as_gpu
 
 MOST_WAITING = 32  # A caller that is this far ahead should wait, since what is queued holds memory.
 

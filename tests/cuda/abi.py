@@ -1,7 +1,7 @@
 """The driver API's statuses, limits and structures, and what the stand-in keeps behind each kind of handle."""
 
 import ctypes
-from ctypes import c_uint, c_void_p
+from ctypes import POINTER, c_int, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -37,6 +37,8 @@ CACHE_BYTES = 64 << 10
 BYTES_PER_US, INSTRUCTIONS_PER_US = 4096, 100  # For its clock.
 NON_BLOCKING, LEGACY_STREAM, RELAXED_CAPTURE = 1, 1, 2
 POINTER_MEMORY_TYPE, POINTER_IS_MANAGED, POINTER_ORDINAL, DEVICE_MEMORY = 2, 8, 9, 2
+CONDITIONAL_NODE, IF, WHILE, SWITCH = 13, 0, 1, 2
+SET_DEPENDENCIES = 1
 MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
 ERROR_LOG, ERROR_LOG_SIZE = 5, 6  # CUjit_option
 TENSOR_MAP_ENUMS = {
@@ -52,6 +54,15 @@ class LaunchConfig(ctypes.Structure):
     _fields_ = (
         *(("grid", c_uint * 3), ("block", c_uint * 3), ("shared_bytes", c_uint), ("stream", c_void_p)),
         *(("attributes", c_void_p), ("attribute_count", c_uint)),
+    )
+
+
+class NodeParameters(ctypes.Structure):
+    """CUgraphNodeParams, with the conditional member of its union."""
+
+    _fields_ = (
+        *(("type", c_int), ("reserved", c_int * 3), ("handle", c_uint64), ("kind", c_int), ("size", c_uint)),
+        *(("bodies", POINTER(c_void_p)), ("context", c_void_p)),
     )
 
 
@@ -88,6 +99,10 @@ class Event:
 class Graph:
     nodes: list = field(default_factory=list)  # Functions that do the work.
     is_spoilt: bool = False
+    unused_conditions: set = field(default_factory=set)  # Handles that have no node yet.
+    bodies: list = field(default_factory=list)  # Handles of its conditional nodes' graphs.
+    is_body: bool = False
+    held: list = field(default_factory=list)  # Arrays that the caller has been given.
 
 
 @dataclass
@@ -99,4 +114,6 @@ class GraphInstance:
 class Stream:
     is_blocking: bool
     capture: Graph | None = None
+    graph_handle: int = 0
+    followed: int = 0  # The node that the next follows. They are numbered from 1.
     thread: int | None = None  # The one that the capture binds, unless its mode is relaxed.

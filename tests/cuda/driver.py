@@ -19,22 +19,11 @@ from hlocc.sim.simulator import Simulator
 from hlocc.sim.tensor_map import encode_tensor_map
 from tests.cuda import abi
 from tests.cuda.abi import Event, Function, Graph, GraphInstance, LaunchConfig, Module, Refusal, Status, Stream, require
-
-EXPORTS = {}
-NEEDS = {}
-
-
-def exported(*parameter_types, needs="context"):
-    """`needs` is what must have come first: "nothing", "init", a current "context", or that with "no capture" open."""
-
-    def register(method):
-        EXPORTS[method.__name__], NEEDS[method.__name__] = parameter_types, needs
-        return method
-
-    return register
+from tests.cuda.conditional_nodes import ConditionalNodes, linked
+from tests.cuda.exports import NEEDS, exported
 
 
-class Driver:
+class Driver(ConditionalNodes):
     """Work is done as it is submitted. The clock counts bytes copied and instructions simulated: it is no GPU's."""
 
     CONTEXT = 0xC0  # That of GPU 0. The others follow.
@@ -80,9 +69,11 @@ class Driver:
         require(self.context, Status.INVALID_CONTEXT)
         if handle in (None, 0, abi.LEGACY_STREAM):
             self._forbid(lambda stream: stream.is_blocking, Status.STREAM_CAPTURE_IMPLICIT)
-        elif graph := self._get(handle, Stream).capture:
+        elif graph := (stream := self._get(handle, Stream)).capture:
             require(not graph.is_spoilt, Status.STREAM_CAPTURE_INVALIDATED)
+            assert stream.followed == len(graph.nodes), "this node would run beside the last one"
             graph.nodes.append(work)
+            stream.followed += 1
             return
         try:
             work()
@@ -270,7 +261,7 @@ class Driver:
         if target and not self._runs(int(target[2]), target[3].decode()):
             refuse(Status.INVALID_PTX, f"PTX for {target[1].decode()} cannot be compiled for sm_{self.capability}")
         try:
-            module[0] = self._new(Module(self.simulator.load(image.decode("ascii"))))
+            module[0] = self._new(Module(self.simulator.load(linked(image.decode("ascii")))))
         except (Error, UnicodeDecodeError) as error:
             refuse(Status.INVALID_PTX, str(error))
 
@@ -365,12 +356,14 @@ class Driver:
         self._destroy(handle, Stream)
 
     @exported(c_void_p, c_int)
-    def cuStreamBeginCapture(self, handle, mode):
+    def cuStreamBeginCapture(self, handle, mode, body=None):
         require(handle not in (None, abi.LEGACY_STREAM), Status.STREAM_CAPTURE_UNSUPPORTED)
         stream = self._get(handle, Stream)
         require(0 <= mode <= abi.RELAXED_CAPTURE)
         require(not stream.capture, Status.ILLEGAL_STATE)
-        stream.capture, stream.thread = Graph(), None if mode == abi.RELAXED_CAPTURE else threading.get_ident()
+        stream.graph_handle = body or self._new(Graph())
+        stream.capture, stream.followed = self._get(stream.graph_handle, Graph), 0
+        stream.thread = None if mode == abi.RELAXED_CAPTURE else threading.get_ident()
 
     @exported(c_void_p, POINTER(c_void_p))
     def cuStreamEndCapture(self, handle, graph):
@@ -378,12 +371,14 @@ class Driver:
         require(stream.capture, Status.ILLEGAL_STATE)
         require(stream.thread in (None, threading.get_ident()), Status.STREAM_CAPTURE_WRONG_THREAD)
         captured, stream.capture, graph[0] = stream.capture, None, None
+        if captured.is_spoilt and not captured.is_body:
+            self.cuGraphDestroy(stream.graph_handle)
         require(not captured.is_spoilt, Status.STREAM_CAPTURE_INVALIDATED)
-        graph[0] = self._new(captured)
+        graph[0] = stream.graph_handle
 
     @exported(POINTER(c_void_p), c_void_p, c_uint64, needs="no capture")
     def cuGraphInstantiateWithFlags(self, instance, graph, flags):
-        require(flags == 0)
+        require(flags == 0 and self.is_complete(graph))
         instance[0] = self._new(GraphInstance(list(self._get(graph, Graph).nodes)))
 
     @exported(c_void_p, c_void_p)
@@ -394,7 +389,8 @@ class Driver:
 
     @exported(c_void_p)
     def cuGraphDestroy(self, handle):
-        self._destroy(handle, Graph)
+        require(not self._get(handle, Graph).is_body)
+        self.destroy_with_bodies(handle)
 
     @exported(c_void_p)
     def cuGraphExecDestroy(self, handle):

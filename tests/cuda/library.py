@@ -13,7 +13,8 @@ from functools import cache
 from pathlib import Path
 
 from tests.cuda.abi import Refusal, Status
-from tests.cuda.driver import EXPORTS, Driver
+from tests.cuda.driver import Driver
+from tests.cuda.exports import EXPORTS
 
 SOURCE = Path(__file__).with_name("libcuda.c")
 Resolver = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)

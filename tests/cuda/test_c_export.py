@@ -19,7 +19,7 @@ from hlocc.program.thunks import Memset
 from hlocc.tools.arrays import read_in_order
 from hlocc.tools.c_export import format_c
 from hlocc.tools.compare import Tolerance, difference
-from tests.cuda.driver import EXPORTS
+from tests.cuda.exports import EXPORTS
 from tests.support import ROOT, SHARED, graph_of, needs_shared
 
 SAMPLES, WORKLOADS = ROOT / "samples", SHARED / "workloads"

@@ -8,10 +8,13 @@ import pytest
 import hlocc
 from hlocc.devices import open_device
 from hlocc.runtime import replay
+from hlocc.tools.ptxas import assemble
 from tests.cuda.abi import GraphInstance
-from tests.support import ROOT
+from tests.support import ROOT, needs_ptxas
 
 X = np.arange(8, dtype=np.int32)
+OUTSIDE = []
+BRANCHES = (ROOT / "samples" / "branches.hlo").read_text()
 STRAIGHT = """
 HloModule straight
 ENTRY main {
@@ -103,9 +106,48 @@ def test_the_stretches_around_a_host_call_are_graphs_of_their_own(driver):
     assert calls.count("cuGraphLaunch") == 2 and "cuLaunchKernelEx" not in calls
 
 
-def test_the_body_of_a_loop_of_unknown_length_is_replayed_within_one_run(driver):
-    assert hlocc.compile((ROOT / "samples" / "collatz.hlo").read_text()).run([], "cuda") == [111]
-    assert driver.calls.count("cuLaunchKernelEx") < 20 < 111 < driver.calls.count("cuGraphLaunch")
+def outside_kernels(text, **options):
+    return hlocc.compile(text, disable_passes=OUTSIDE, **options)
+
+
+def test_the_host_never_waits_for_a_choice(driver):
+    program = outside_kernels(BRANCHES)
+    with program.open("cuda") as run:
+        for attempt, size in enumerate([1, 0, 2, 4, 0.001]):  # Both branches of the if, and no trip at all.
+            arrays = [np.linspace(-size, size / 3, 64, dtype=np.float32)]
+            results, calls = calls_during(driver, run, arrays)
+            np.testing.assert_equal(results, program.run(arrays, "reference"))
+            assert calls.count("cuGraphLaunch") == (1 if attempt else 2)
+            assert max(i for i, name in enumerate(calls) if "Launch" in name) < calls.index("cuMemcpyDtoH")
+
+
+@pytest.mark.parametrize("obstacle", ["too many steps", "a library", "the host"])
+def test_a_loop_that_no_node_can_hold_replays_its_body(driver, monkeypatch, request, obstacle):
+    text, options = BRANCHES, {}
+    last = "ROOT result = (s32[], f32[64]) tuple(next, y)"
+    if obstacle == "too many steps":
+        monkeypatch.setattr(replay, "MOST_STEPS", 8)
+    elif obstacle == "the host":
+        call = 'z = f32[64] custom-call(y), custom_call_target="same"'
+        text = text.replace(last, f"{call}  {last.replace('y)', 'z)')}")
+    else:
+        request.getfixturevalue("cublas")
+        square = """m = f32[8,8] reshape(y)
+            p = f32[8,8] dot(m, m), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+            flat = f32[64] reshape(p)
+            z = f32[64] clamp(y, flat, y)"""
+        text, options = text.replace(last, f"{square}  {last.replace('y)', 'z)')}"), {"cublas": True}
+    arrays = [np.linspace(-1, 1, 64, dtype=np.float32)]
+    results = outside_kernels(text, **options).run(arrays, "cuda", custom_calls={"same": lambda x: x})
+    np.testing.assert_equal(results, hlocc.compile(BRANCHES).run(arrays, "reference"))
+    assert driver.calls.count("cuMemcpyDtoH") > results[0] and driver.calls.count("cuGraphLaunch") > results[0]
+
+
+@needs_ptxas
+def test_ptxas_knows_the_function_that_sets_a_condition(driver):
+    from hlocc.runtime.cuda.control import PTX
+
+    assert len(assemble(PTX).kernels) == 2
 
 
 @pytest.mark.parametrize(

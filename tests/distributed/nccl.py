@@ -20,7 +20,8 @@ from hlocc.runtime.collectives.job import MpiCommunicator
 from hlocc.runtime.collectives.simulated import run_calls
 from hlocc.runtime.collectives.team import Group, Team
 from tests.cuda.abi import LEGACY_STREAM, Event, Stream
-from tests.cuda.driver import Driver, exported
+from tests.cuda.driver import Driver
+from tests.cuda.exports import exported
 from tests.cuda.library import plugged_in
 
 # As nccl.h numbers them.

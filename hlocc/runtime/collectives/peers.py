@@ -10,7 +10,8 @@ from hlocc.program.thunks import BufferSlice, Collective, DeviceArray, RankId, T
 from hlocc.runtime.buffers import Buffer, Pool
 from hlocc.runtime.collectives.engine import Call, Clique, Engine, Function, Ranks
 from hlocc.runtime.collectives.job import launched_ranks
-from hlocc.runtime.device import Device, as_gpu
+from hlocc.runtime.device import Device
+from hlocc.runtime.gpu import as_gpu
 
 Piece = tuple[int, int]  # An address and a size.
 

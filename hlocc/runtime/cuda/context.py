@@ -10,11 +10,11 @@ class Context:
     """Inside a `with` block it is current on that thread. Afterwards the thread has what it had before."""
 
     def __init__(self, ordinal: int) -> None:
-        self._handle = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, ordinal), doing=f"opening GPU {ordinal}")
+        self.handle = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, ordinal), doing=f"opening GPU {ordinal}")
         self.capture_lock = threading.RLock()  # A wait for the whole context spoils any thread's capture of a graph.
 
     def __enter__(self) -> None:
-        call(cu.cuCtxPushCurrent, self._handle)
+        call(cu.cuCtxPushCurrent, self.handle)
 
     def __exit__(self, *failure: object) -> None:
         cu.cuCtxPopCurrent()

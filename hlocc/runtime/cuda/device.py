@@ -49,8 +49,8 @@ class CudaDevice:
         self._modules: dict[int, Any] = {}
         self._functions: dict[tuple[int, str], _Function] = {}
         self.context = primary_context(gpu.ordinal)
-        self._stream = DEFAULT_STREAM  # Or one that is capturing.
-        self._profile = profile
+        self.stream = DEFAULT_STREAM  # Or one that is capturing.
+        self.is_profiling = profile
         self._flush_address = 0
 
     @property
@@ -99,11 +99,11 @@ class CudaDevice:
 
     def copy(self, destination: int, source: int, size: int) -> None:
         if size:
-            self._call(cu.cuMemcpyDtoDAsync, destination, source, size, self._stream)
+            self._call(cu.cuMemcpyDtoDAsync, destination, source, size, self.stream)
 
     def fill(self, address: int, byte: int, size: int) -> None:
         if size:
-            self._call(cu.cuMemsetD8Async, address, byte, size, self._stream)
+            self._call(cu.cuMemsetD8Async, address, byte, size, self.stream)
 
     def load(self, ptx: str) -> int:
         log = bytearray(JIT_LOG_BYTES)
@@ -134,25 +134,48 @@ class CudaDevice:
     def enqueue(self, label: str, work: Callable[[int], None]) -> None:
         """Have `work` add a launch or a library call to the stream that it is given."""
         with self.context:
-            if self._profile:
-                self.times.append(LaunchTime(label, self.time(partial(work, self._stream))))
+            if self.is_profiling:
+                self.times.append(LaunchTime(label, self.time(partial(work, self.stream))))
             else:
-                work(self._stream)
+                work(self.stream)
 
     @contextmanager
     def record(self, work: Callable[[], None]) -> Iterator[Callable[[], None]]:
-        if self._profile:
+        if self.is_profiling:
             yield work
             return
-        with self.context, ExitStack() as cleanup:
-            graph = self._capture(work)
-            cleanup.callback(cu.cuGraphDestroy, graph)
-            instance = call(cu.cuGraphInstantiate, graph, 0, doing="preparing a CUDA graph")
-        try:
-            yield partial(self._call, cu.cuGraphLaunch, instance, DEFAULT_STREAM, doing="launching a CUDA graph")
-        finally:
+        with ExitStack() as cleanup:
             with self.context:
-                cu.cuGraphExecDestroy(instance)  # It fails only after a kernel's fault, which `close` reports.
+                graph = self.capture(work)
+                cleanup.callback(self._destroy, cu.cuGraphDestroy, graph)  # Conditional nodes' handles live in it.
+                instance = call(cu.cuGraphInstantiate, graph, 0, doing="preparing a CUDA graph")
+                cleanup.callback(self._destroy, cu.cuGraphExecDestroy, instance)
+            yield partial(self._call, cu.cuGraphLaunch, instance, DEFAULT_STREAM, doing="launching a CUDA graph")
+
+    def capture(self, work: Callable[[], None], into: Any = None) -> Any:
+        """A new graph, or a conditional node's. The default stream cannot capture, so one is made for the purpose."""
+        with self.context.capture_lock, ExitStack() as cleanup:
+            if gc.isenabled():
+                gc.disable()  # A collection might free someone's device memory, which would spoil the capture.
+                cleanup.callback(gc.enable)
+            stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            cleanup.callback(cu.cuStreamDestroy, stream)
+            mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+            if into is None:
+                call(cu.cuStreamBeginCapture, stream, mode)
+            else:
+                call(cu.cuStreamBeginCaptureToGraph, stream, into, None, None, 0, mode)
+            outer, self.stream = self.stream, int(stream)
+            try:
+                work()
+            except BaseException:
+                status, unfinished = cu.cuStreamEndCapture(stream)
+                if status == cu.CUresult.CUDA_SUCCESS and into is None:
+                    cu.cuGraphDestroy(unfinished)
+                raise
+            finally:
+                self.stream = outer
+            return call(cu.cuStreamEndCapture, stream, doing="recording a CUDA graph")
 
     def flush_cache(self) -> None:
         self._flush_address = self._flush_address or self.allocate(FLUSHED_CACHES * self.cache_bytes)
@@ -200,26 +223,9 @@ class CudaDevice:
                 self._functions[module, kernel] = _Function(handle, _parameter_sizes(handle))
         return self._functions[module, kernel]
 
-    def _capture(self, work: Callable[[], None]) -> Any:
-        """The default stream cannot capture, so one is made for the purpose."""
-        with self.context.capture_lock, ExitStack() as cleanup:
-            if gc.isenabled():
-                gc.disable()  # A collection might free someone's device memory, which would spoil the capture.
-                cleanup.callback(gc.enable)
-            stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            cleanup.callback(cu.cuStreamDestroy, stream)
-            call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-            self._stream = int(stream)
-            try:
-                work()
-            except BaseException:
-                status, unfinished = cu.cuStreamEndCapture(stream)
-                if status == cu.CUresult.CUDA_SUCCESS:
-                    cu.cuGraphDestroy(unfinished)
-                raise
-            finally:
-                self._stream = DEFAULT_STREAM
-            return call(cu.cuStreamEndCapture, stream, doing="recording a CUDA graph")
+    def _destroy(self, function: Callable[..., Any], handle: Any) -> None:
+        with self.context:
+            function(handle)  # It fails only after a kernel's fault, which `close` reports.
 
 
 def _free_in(context: Context, address: int) -> None:
