@@ -219,7 +219,7 @@ class LoadedProgram:
 def _conditional_nodes(device: Device, module: int, every: Sequence[Thunk]) -> "ConditionalNodes | None":
     """None if the host is to take the decisions, or there are none to take."""
     gpu, choices = as_gpu(device), list(filter(can_be_node, every))
-    if not gpu or gpu.is_profiling or not choices:
+    if not choices or not gpu or gpu.is_profiling:
         return None
     from hlocc.runtime.cuda.control import ConditionalNodes
 

@@ -11,7 +11,7 @@ def numpy_lacks(dtype: np.dtype[Any]) -> bool:
 
 
 def is_void(array: NDArray[Any]) -> bool:
-    return array.dtype == np.dtype((np.void, array.itemsize))
+    return array.dtype.type is np.void and array.dtype.names is None
 
 
 def restored(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -50,7 +50,7 @@ def host_fence() -> None:
 
 
 def address_of(array: NDArray[Any]) -> int:
-    return int(array.__array_interface__["data"][0])
+    return array.ctypes.data
 
 
 @frozen(eq=False)
