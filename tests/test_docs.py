@@ -67,6 +67,8 @@ def check_page(text, folder, environment=os.environ, preamble=""):
 
 @pytest.mark.parametrize("page", WORKED_PAGES, ids=lambda page: page.stem)
 def test_a_worked_page(page, tmp_path):
+    if page.stem == "README" and not (ROOT / ".ci").is_dir():
+        pytest.skip("this copy of the project, like the GPU kit's, lacks .ci/run")
     environment = stand_ins.with_a_gpu(tmp_path) if page.stem in NEEDING_A_GPU else os.environ
     check_page(read(page), tmp_path, environment, PREAMBLES.get(page.stem, ""))
 

@@ -2,7 +2,7 @@
 
 - `make` only plans, and takes only targets that .ci/run makes in earnest.
 - `pip install` takes only this project, with extras that CI has installed as parts of `dev`.
-- `cc ... -lcuda` links against the stand-in driver. That lives in Python, so the program is a library that Python calls.
+- `cc ... -lcuda` links against the stand-in driver. That lives in Python, so Python calls the program's `main`.
 """
 
 import ctypes
