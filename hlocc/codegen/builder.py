@@ -286,9 +286,8 @@ class Builder:
         end = self.fresh("b")
         with self._block(condition, then=end):
             chosen()
-        self.scopes.append({})
-        otherwise()
-        self.scopes.pop()
+        with self._scope():
+            otherwise()
         self._lines += [f"  br label %{end}", f"{end}:"]
 
     @contextmanager
@@ -297,6 +296,21 @@ class Builder:
         self._lines += [f"  br label %{head}", f"{head}:"]
         with self._block(going.value, then=head):
             yield
+
+    def repeat_after(self, test: Callable[[], Value], body: Callable[[], None]) -> None:
+        """For as long as the test passes. It is emitted twice, so that a trip takes one branch, at its end."""
+        with self._scope():
+            going = self.variable(test())
+        with self.when(going.value), self._repeat_at_least_once(going):
+            with self._scope():
+                body()
+            going.value = test()
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        self.scopes.append({})
+        yield
+        self.scopes.pop()
 
     @contextmanager
     def _repeat_at_least_once(self, going: Variable) -> Iterator[None]:

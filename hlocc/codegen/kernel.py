@@ -8,6 +8,7 @@ from typing import Any
 from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.folds import FoldRegisters
 from hlocc.codegen.indices import Condition, Indices, choose
+from hlocc.codegen.locals import pick
 from hlocc.codegen.memory import GlobalBuffer, load
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.scalar.elementwise import elementwise
@@ -21,7 +22,7 @@ from hlocc.ir.attrs import Iota, TupleIndex
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
-from hlocc.ir.queries import SOFTMAX, is_marked, scalar_constant
+from hlocc.ir.queries import SOFTMAX, constant_array, is_marked
 from hlocc.kernel.steps import View
 from hlocc.kernel.storage import Total
 from hlocc.tiling.region import Region
@@ -48,7 +49,7 @@ class Kernel:
         self.inputs, self.outputs = inputs, outputs
         self.shared, self.tensor_maps = SharedAddresses(builder, part.memory), tensor_maps
         self.indices = Indices(builder, block, part.blocks, self.threads, self.read)
-        self.residents: dict[Instruction, Callable[[Index], Tile[Any]]] = {}  # What the block holds in shared memory.
+        self.residents: dict[Instruction, Callable[[Index], Tile[Any]]] = {}  # In shared memory or in a `Local`.
 
     def read(self, node: Instruction, at: Index) -> Tile[Any]:
         """Values, or tuples of them where the node is a tuple. They are arbitrary where the index's guards fail."""
@@ -62,15 +63,19 @@ class Kernel:
         return Tile.of(registers(guards), partial(self.indices.holds, guards))
 
     def _element(self, node: Instruction, at: Index) -> Tile[Any]:
-        if node in self.inputs:
-            return load(self.indices, self.inputs[node], Access(node, at).offset, guards_of(at))
         if node in self.residents:
             return self.residents[node](at)
+        if node in self.inputs:
+            return load(self.indices, self.inputs[node], Access(node, at).offset, guards_of(at))
         match node.op, node.attrs:
             case Op.CONSTANT, _:
-                literal = scalar_constant(node)
-                assert literal is not None, "only scalar constants are fused"
-                return Tile((), [self.builder.constant(literal, node.shape.dtype)])
+                literal, dtype = constant_array(node), node.shape.dtype
+                assert literal is not None, "only constants that have values are fused"
+                values = literal.reshape(-1, 1)
+                slot = Access(node, at).offset
+                return pick(
+                    self.indices, lambda i: self.builder.constant(values[i].reshape(()), dtype), len(values), slot
+                )
             case Op.IOTA, Iota(dimension):
                 i = at[dimension]
                 return Tile.of(registers([i]), lambda point: convert(self.indices.value(i, point), node.shape.dtype))

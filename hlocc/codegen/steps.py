@@ -1,14 +1,16 @@
 """Emits the steps of a kernel: one small case for each."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import groupby
 from operator import and_
+from typing import cast
 
 from hlocc.codegen.builder import Value, Variable
 from hlocc.codegen.ffts import emit_transform
 from hlocc.codegen.folds import FoldRegisters
 from hlocc.codegen.kernel import Kernel
+from hlocc.codegen.locals import pick
 from hlocc.codegen.maxima import RunningMaximum
 from hlocc.codegen.memory import load, store
 from hlocc.codegen.mma import WarpRegisters
@@ -22,10 +24,10 @@ from hlocc.codegen.syncs import emit_sync
 from hlocc.codegen.tile import Tile, each, points, registers
 from hlocc.codegen.wgmma import WarpgroupRegisters
 from hlocc.codegen.words import to_words
-from hlocc.index.expr import Expr, Term
+from hlocc.index.expr import Expr, Index, Term, guards_of
 from hlocc.ir.dtypes import DType
 from hlocc.kernel import steps as s
-from hlocc.kernel.storage import Accumulator, Fragments, Total
+from hlocc.kernel.storage import Accumulator, Buffer, Fragments, Local, Total
 from hlocc.tiling.ffts import Transform
 from hlocc.tiling.scans import Prefixes
 from hlocc.tiling.scatters import Update
@@ -40,6 +42,7 @@ class StepEmitter:
         self._totals: dict[Total, FoldRegisters] = {}
         self._maxima: dict[Total, RunningMaximum] = {}
         self._fragments: dict[Fragments, list[Variable]] = {}
+        self._locals: dict[Local, list[Variable]] = {}
 
     def emit(self, steps: Sequence[s.Step]) -> None:
         for kind, group in groupby(steps, type):
@@ -71,6 +74,15 @@ class StepEmitter:
                 k.indices.bind(step.digit, self._pick(step))
             case s.When():
                 self._branch(step)
+            case s.While():
+                self.builder.repeat_after(partial(self._test, step), partial(self.emit, step.steps))
+            case s.If(condition, steps, otherwise):
+                holds = k.read(condition.node, condition.at).values[0]
+                self.builder.either(holds, partial(self.emit, steps), partial(self.emit, otherwise))
+            case s.Keep():
+                k.residents[step.node] = partial(self._kept, step)
+            case s.Assign():
+                self._assign(step)
             case s.Compute():
                 self._compute(step)
             case s.Assume(guards, outcomes):
@@ -95,6 +107,28 @@ class StepEmitter:
                 self._product(step)
             case _:
                 self._fold(step)
+
+    def _test(self, loop: s.While) -> Value:
+        for home in s.steps_of(s.Keep, loop.test):  # They are computed afresh.
+            self.k.residents.pop(home.node, None)
+        self.emit(loop.test)
+        return cast(Value, self.k.read(loop.condition.node, loop.condition.at).values[0])
+
+    def _kept(self, home: s.Keep, at: Index) -> Tile[Value]:
+        slot = home.layout.slot(at)
+        if isinstance(home.storage, Buffer):
+            return load(self.k.indices, self.k.shared.buffer(home.storage), slot, guards_of(at))
+        variables = self._locals[home.storage]
+        return pick(self.k.indices, lambda i: variables[i].value, len(variables), slot)
+
+    def _assign(self, step: s.Assign) -> None:
+        local, values = step.local, self.k.read(step.value.node, step.value.at)
+        if local not in self._locals:
+            zero = self.builder.constant(0, local.dtype)
+            self._locals[local] = [self.builder.variable(zero) for _ in range(local.size)]
+        for point in points(registers([step.slot])):
+            _, slot = self.k.indices.split(step.slot, point)
+            self._locals[local][slot].value = values[point]
 
     def _product(self, step: s.Step) -> None:
         match step:

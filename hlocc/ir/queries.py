@@ -12,6 +12,7 @@ COMMUTATIVE = frozenset({Op.ADD, Op.AND, Op.MAXIMUM, Op.MINIMUM, Op.MULHI, Op.MU
 CUBLAS = "cublas"  # On a fusion that is one call of cuBLASLt.
 UNSCALED = "unscaled"  # Marks an inverse FFT that does not divide by the length.
 SOFTMAX = "softmax"  # Marks an exponential that gives attention's weights, with the freedoms of docs/numbers.md.
+LOOP = "loop"  # Marks a fusion that runs a loop, and that has been planned as it stands.
 SEED = "seed"  # Marks a fusion that is spelt for its planner, and that the fusion pass may add to.
 
 _SEEN_THROUGH = ops_of(Kind.REINDEX) | {Op.COPY}
@@ -59,6 +60,17 @@ def trip_count(loop: Instruction) -> int | None:
 
 def with_trip_count(loop: Instruction, trips: int) -> Instruction:
     return loop.with_extra("backend_config", f'{{"known_trip_count":{{"n":"{trips}"}}}}')
+
+
+def reason_outside(loop: Instruction) -> str | None:
+    """Why a `while` or a `conditional` was not put in a kernel."""
+    found = re.search(r'outside="(.*?)"', loop.extra("frontend_attributes") or "")
+    return found[1] if found else None
+
+
+def with_reason_outside(loop: Instruction, reason: str) -> Instruction:
+    plain = re.sub(r'["\\]', "", reason)
+    return loop.with_extra("frontend_attributes", f'{{outside="{plain}"}}')
 
 
 def is_marked(node: Instruction, mark: str) -> bool:

@@ -4,7 +4,7 @@ import math
 
 from hlocc.hardware.atoms import SQUARE
 from hlocc.index.digits import ceil_div, hardware_digits, number, register_digit
-from hlocc.index.expr import Digit, Expr, Level
+from hlocc.index.expr import Digit, Expr, Index, Level, linearize
 from hlocc.ir.dtypes import DType
 from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE
@@ -109,3 +109,24 @@ class RegisterLayout:
         if transposed:
             return self.first_row + lane // 8 % 2 * 8, self.first_column + lane // 16 * 8 + lane % 8
         return self.first_row + lane % SQUARE, self.first_column + lane // SQUARE * 8
+
+
+@frozen
+class ArrayLayout:
+    """A thread's or a block's part of an array, row-major."""
+
+    dims: tuple[int, ...]
+    axis: int | None = None  # Along which the whole is cut into such parts.
+    padding: int = 0  # After each row.
+
+    @property
+    def _padded(self) -> tuple[int, ...]:
+        return (*self.dims[:-1], self.dims[-1] + self.padding) if self.padding else self.dims
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._padded)
+
+    def slot(self, at: Index) -> Expr:
+        """Of an element of the whole array."""
+        return linearize(tuple(i % self.dims[d] if d == self.axis else i for d, i in enumerate(at)), self._padded)

@@ -24,8 +24,13 @@ def format_memory(memory: SharedMemory) -> Iterator[str]:
 def format_steps(steps: Iterable[s.Step]) -> Iterator[str]:
     for step in steps:
         yield f"sync {_sync(step)}" if isinstance(step, s.Sync) else _heading(step)
-        yield from (INDENT + line for line in format_steps(step.steps if isinstance(step, s.When) else step.inner))
-        if isinstance(step, s.When) and step.otherwise:
+        if isinstance(step, s.While):
+            yield from (
+                INDENT + line for line in (*format_steps(step.test), f"leave unless {step.condition.node.name}")
+            )
+        inner = step.steps if isinstance(step, s.When | s.If | s.While) else step.inner
+        yield from (INDENT + line for line in format_steps(inner))
+        if isinstance(step, s.When | s.If) and step.otherwise:
             yield "else:"
             yield from (INDENT + line for line in format_steps(step.otherwise))
 
@@ -41,6 +46,14 @@ def _heading(step: s.Step) -> str:
         case s.When(margins, results=results):
             condition = " and ".join(f"{_index(margin)} >= 0" for margin in margins) or "true"
             return f"when {condition}{' giving ' * bool(results)}{', '.join(x.node.name for x in results)}:"
+        case s.While():
+            return "repeat:"
+        case s.If(condition):
+            return f"if {condition.node.name}:"
+        case s.Keep(node, storage):
+            return f"keep {node.name} in {'buffer' if isinstance(storage, Buffer) else 'registers'} {storage.name}"
+        case s.Assign(value, local):
+            return f"assign {local.name} = {_element(value)}"
         case s.Role(name, threads, _, registers, elects):
             share = f", {registers} registers" if registers else ""
             return f"role {name}, {'one of ' * elects}{threads} threads{share}:"

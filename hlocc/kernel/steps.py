@@ -13,8 +13,8 @@ from hlocc.index.expr import ZERO, Digit, Expr, Index, Level, Within
 from hlocc.index.folds import Axis, fold_needs, initial_values
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction
-from hlocc.kernel.layouts import RegisterLayout
-from hlocc.kernel.storage import Accumulator, Buffer, Fragments, Ring, SharedTile, Total
+from hlocc.kernel.layouts import ArrayLayout, RegisterLayout
+from hlocc.kernel.storage import Accumulator, Buffer, Fragments, Local, Ring, SharedTile, Total
 from hlocc.support.frozen import frozen
 
 S = TypeVar("S", bound="Step")
@@ -111,6 +111,33 @@ class When(Step):
 
 
 @frozen
+class While(Step):
+    """Take the test and, for as long as the condition then holds, the steps and the test again.
+
+    If they have a barrier, all threads of the block must agree on the condition. So too for an `If`.
+    """
+
+    test: Steps
+    condition: Access
+    steps: Steps
+
+    @property
+    def inner(self) -> Steps:
+        return self.test + self.steps
+
+
+@frozen
+class If(Step):
+    condition: Access
+    steps: Steps
+    otherwise: Steps
+
+    @property
+    def inner(self) -> Steps:
+        return self.steps + self.otherwise
+
+
+@frozen
 class Role(Step):
     """What some warpgroups do. The roles of a kernel come last in it, and take its threads in their order."""
 
@@ -133,10 +160,37 @@ class Compute(Step):
     """Compute or load these now, and not where they are first needed."""
 
     values: tuple[Access, ...]
+    buffers: tuple[Buffer, ...] = ()  # That keep arrays which they come from.
 
     @property
     def needs(self) -> Sequence[Access]:
         return self.values
+
+    @property
+    def loads(self) -> Sequence[Buffer]:
+        return self.buffers
+
+
+@frozen
+class Keep(Step):
+    """From here on, any element of the node is read from this storage."""
+
+    node: Instruction
+    storage: Buffer | Local
+    layout: ArrayLayout
+
+
+@frozen
+class Assign(Step):
+    """The slot varies only with register digits."""
+
+    value: Access
+    local: Local
+    slot: Expr
+
+    @property
+    def needs(self) -> Sequence[Access]:
+        return [self.value]
 
 
 @frozen
@@ -296,6 +350,11 @@ class Accumulate(Step):
 
     total: Total
     axis: Axis
+    buffers: tuple[Buffer, ...] = ()  # As for `Compute`.
+
+    @property
+    def loads(self) -> Sequence[Buffer]:
+        return self.buffers
 
     @property
     def needs(self) -> Sequence[Access]:
@@ -466,8 +525,10 @@ def with_bodies(step: Step, rewrite: Callable[[Steps], Iterable[Step]]) -> Step:
     match step:
         case Loop() | Persist() | Role():
             return replace(step, steps=tuple(rewrite(step.steps)))
-        case When():
+        case When() | If():
             return replace(step, steps=tuple(rewrite(step.steps)), otherwise=tuple(rewrite(step.otherwise)))
+        case While():
+            return replace(step, test=tuple(rewrite(step.test)), steps=tuple(rewrite(step.steps)))
     return step
 
 

@@ -44,6 +44,15 @@ class Buffer:
         return SWIZZLE_PERIOD if self.swizzle else VECTOR_BYTES
 
 
+@frozen(eq=False)
+class Local:
+    """An array in each thread's own registers."""
+
+    name: str
+    dtype: DType
+    size: int
+
+
 @frozen
 class SharedTile:
     """A buffer as an operand. Two products may see one buffer with its sides exchanged."""

@@ -13,6 +13,7 @@ from hlocc.kernel.steps import (
     Barrier,
     Clear,
     Custom,
+    If,
     Loop,
     Mma,
     Pack,
@@ -24,6 +25,7 @@ from hlocc.kernel.steps import (
     Take,
     WaitMma,
     When,
+    While,
     flattened,
     steps_of,
 )
@@ -131,7 +133,13 @@ class _BarrierPlacer:
                     step, open_uses = replace(step, steps=body), open_uses | after
                 case Role():
                     step = replace(step, steps=place_barriers(step.steps, step.threads, self.memory))
-                case When():
+                case While():
+                    test, body, leaving, after = step.test, step.steps, open_uses, frozenset[_Use]()
+                    for _ in range(2):
+                        test, leaving = self.placed(test, open_uses | after)
+                        body, after = self.placed(body, leaving)
+                    step, open_uses = replace(step, test=test, steps=body), leaving
+                case When() | If():
                     chosen, after = self.placed(step.steps, open_uses)
                     otherwise, other = self.placed(step.otherwise, open_uses)
                     step, open_uses = replace(step, steps=chosen, otherwise=otherwise), after | other

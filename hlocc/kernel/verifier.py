@@ -18,6 +18,7 @@ from hlocc.kernel.steps import (
     Barrier,
     CommitCopies,
     Custom,
+    If,
     InitRing,
     Let,
     Loop,
@@ -34,6 +35,8 @@ from hlocc.kernel.steps import (
     WaitCopies,
     WaitMma,
     When,
+    While,
+    flattened,
     steps_of,
 )
 from hlocc.kernel.storage import Accumulator, Buffer, Fragments, Ring
@@ -102,7 +105,7 @@ def verify(steps: Steps, threads: int, memory: SharedMemory, target: Target) -> 
         return
     _check_arrivals(steps)
     enough = 1 + max((ring.stages for ring in memory.stage_bytes), default=1)  # Trips, to go round every ring.
-    data_decides = any(loop.stop.terms for loop in steps_of(Loop, steps))
+    data_decides = any(isinstance(x, While | If) or (isinstance(x, Loop) and x.stop.terms) for x in flattened(steps))
     for trips in (0, 1, enough + 1) if data_decides else (0,):
         _Run(steps, threads, memory, enough, trips).finish()
 
@@ -170,6 +173,12 @@ class _Run:
                     may_hold = all(margin is None or margin >= 0 for margin in margins)
                     yield from self._run(warp, step.steps if may_hold else ())
                     yield from self._run(warp, step.otherwise if None in margins or not may_hold else ())
+                case While():
+                    yield from self._run(warp, step.inner * min(self.trips, 2) + step.test)
+                case If():
+                    warp.turns[id(step)] += 1  # The branches take turns.
+                    is_taken = (self.trips + warp.turns[id(step)]) % 2
+                    yield from self._run(warp, step.steps if is_taken else step.otherwise)
                 case Role():
                     yield from self._run(warp, step.steps if step is warp.role else ())
                 case Barrier():

@@ -10,7 +10,7 @@ from hlocc.ir.ops import Op
 from hlocc.ir.rewrite import relinked
 
 SMALL_BYTES = 2**20  # Such a copy takes less time than its launch.
-FEWEST_GATHERED = 4
+FEWEST_GATHERED = 2
 MOST_GATHERED = 128
 
 
@@ -83,10 +83,12 @@ def with_changes(
     for node in computation.instructions:
         current = relinked(node, new) if new else node
         if copies := copied_operands.get(node):
-            operands = [
-                with_copied_leaves(operand, copies.get(i, ()), instructions)
-                for i, operand in enumerate(current.operands)
-            ]
+            added: list[Instruction] = []
+            operands = [with_copied_leaves(x, copies.get(i, ()), added) for i, x in enumerate(current.operands)]
+            if node.op is Op.WHILE and node.shape.is_tuple:  # Its counter's copy shares a launch with the others.
+                added = _gathered(added)
+                operands = added[-1:]
+            instructions += added
             current = current.replace(operands=tuple(operands))
         if node in callees:
             current = current.replace(calls=callees[node])

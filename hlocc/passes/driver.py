@@ -8,7 +8,7 @@ from hlocc.diagnostics import InternalError
 from hlocc.ir import build
 from hlocc.ir.graph import Computation, Instruction, Module, post_order
 from hlocc.ir.ops import Kind, Op
-from hlocc.ir.queries import SEED, is_marked
+from hlocc.ir.queries import LOOP, SEED, is_marked
 from hlocc.ir.rewrite import Rewrite, map_computations
 from hlocc.options import Options
 from hlocc.passes.manager import Pass, note_fired
@@ -84,7 +84,9 @@ def apply_rules(module: Module, rules: Iterable[Rule], options: Options) -> Modu
             computation = swept
         return computation
 
-    return map_computations(module, to_fixed_point, lambda caller: not is_marked(caller, SEED))
+    return map_computations(
+        module, to_fixed_point, lambda caller: not (is_marked(caller, SEED) or is_marked(caller, LOOP))
+    )
 
 
 class _Sweep:

@@ -14,6 +14,7 @@ from hlocc.passes.fusion import FUSING, WRAP
 from hlocc.passes.gemms import CALL_CUBLAS, TUNED_CUBLAS
 from hlocc.passes.legalise import LEGALISING
 from hlocc.passes.loops.counting import COUNT_TRIPS, FORGET_TRIP_COUNTS
+from hlocc.passes.loops.fusing import FUSE_LOOPS
 from hlocc.passes.loops.invariants import LOOP_INVARIANTS
 from hlocc.passes.loops.pairing import PAIR_TRIPS
 from hlocc.passes.loops.unrolling import UNROLL
@@ -38,6 +39,7 @@ OPTIMISING: tuple[Pass, ...] = (
     DCE,
     CSE,
     MERGE_DOTS,
+    FUSE_LOOPS,
     PAIR_TRIPS,
     COMBINE_COLLECTIVES,
     ATTENTION,

@@ -5,8 +5,10 @@ from collections import defaultdict
 from hlocc.index.folds import fold_size
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
+from hlocc.ir.queries import trip_count
 from hlocc.options import Options
 from hlocc.tiling.communication import communication
+from hlocc.tiling.control.plan import has_control
 from hlocc.tiling.cost import LAUNCH_US
 from hlocc.tiling.plan import plan_alike
 from hlocc.tiling.region import Region
@@ -19,16 +21,19 @@ PASSES_A_PART_ON = {
 
 
 def flops(node: Instruction) -> int:
-    """Of dots and convolutions. Nothing else counts."""
-    inside = node.calls[0].instructions if node.op is Op.FUSION else (node,)
-    return sum(2 * inner.shape.size * fold_size(inner) for inner in inside if inner.op.kind is Kind.CONTRACTION)
+    """Of dots and convolutions. Nothing else counts. A loop of unknown length in a kernel counts as one trip."""
+    if node.op not in (Op.FUSION, Op.WHILE, Op.CONDITIONAL):
+        return 2 * node.shape.size * fold_size(node) if node.op.kind is Kind.CONTRACTION else 0
+    trips = trip_count(node) if node.op is Op.WHILE else None
+    callees = node.calls if trips is None else node.calls[1:]
+    return (1 if trips is None else trips) * sum(flops(inner) for callee in callees for inner in callee.instructions)
 
 
 def traffic_bytes(node: Instruction) -> int:
     """Each operand once and the results, but only the part taken of a slice and the part written of an update."""
     if node.op is Op.ASYNC_START:
         node = node.calls[0].root
-    if node.op is not Op.FUSION:
+    if node.op is not Op.FUSION or has_control(node.calls[0]):
         return node.shape.bytes + sum(operand.shape.bytes for operand in set(node.operands))
     region = Region.of_fusion(node)
     needed: dict[Instruction, float] = defaultdict(float)  # The fraction of each value.

@@ -23,6 +23,8 @@ def can_share_buffer(region: Region, schedule: Schedule, output: int, source: In
 
 def is_safe_to_overwrite(region: Region, schedule: Schedule, output: int, source: Instruction) -> bool:
     """Whether each element of the input is read only before it is written, by the writer or by its block."""
+    if schedule.overwritable is not None:
+        return (output, source) in schedule.overwritable
     readers, writers = schedule.readers[source], schedule.writers[output]
     if not readers:
         return True

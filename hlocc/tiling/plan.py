@@ -9,11 +9,12 @@ from hlocc.index.folds import FOLDS
 from hlocc.ir.attrs import Fusion
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Kind, Op
-from hlocc.ir.queries import CUBLAS, is_marked
+from hlocc.ir.queries import CUBLAS, is_marked, structural_key
 from hlocc.options import Options
 from hlocc.support.frozen import frozen
 from hlocc.target import MAX_GRID
-from hlocc.tiling.cost import estimate
+from hlocc.tiling.control.plan import has_control, plan_nest
+from hlocc.tiling.cost import Estimate, estimate
 from hlocc.tiling.loops import THREADS, plan_loop
 from hlocc.tiling.outer_products import plan_outer_product
 from hlocc.tiling.overwrite import can_share_buffer, is_safe_to_overwrite
@@ -48,10 +49,15 @@ class Plan:
     options: Options
     region: Region
     schedule: Schedule
+    of_loop: Estimate | None = None  # A kernel that runs a loop is priced as it is planned.
 
     @cached_property
+    def estimate(self) -> Estimate:
+        return self.of_loop or estimate(self.region, self.schedule, self.options.target)
+
+    @property
     def us(self) -> float:
-        return estimate(self.region, self.schedule, self.options.target).us
+        return self.estimate.us
 
 
 _plans: WeakValueDictionary[Hashable, Plan] = WeakValueDictionary()  # By structure, while a fusion has it.
@@ -80,6 +86,9 @@ def plan(region: Region, options: Options) -> Schedule:
 
 def plan_fusion(fusion: Instruction, options: Options) -> tuple[Region, Schedule]:
     """The plan for a fusion that the fusion pass made, which has recorded its updates in place."""
+    if has_control(fusion.calls[0]):
+        shared = plan_alike(fusion, options)
+        return shared.region, shared.schedule
     region = Region.of_fusion(fusion)
     aliases = fusion.attrs_as(Fusion).output_to_operand_aliasing
     in_place = {sum(alias.output): region.inputs[alias.operand] for alias in aliases}
@@ -94,9 +103,16 @@ def plan_alike(fusion: Instruction, options: Options) -> Plan:
     """As `plan_fusion`, but all fusions of one structure get one plan, whose instructions are those of any of them."""
     body = fusion.calls[0]
     if body not in _alike or _alike[body].options != options:
-        key = Region.of_fusion(fusion).key, fusion.attrs, options
-        _alike[body] = _plans[key] = _plans.get(key) or Plan(options, *plan_fusion(fusion, options))
+        key = structural_key(body) if has_control(body) else Region.of_fusion(fusion).key, fusion.attrs, options
+        _alike[body] = _plans[key] = _plans.get(key) or _new_plan(fusion, options)
     return _alike[body]
+
+
+def _new_plan(fusion: Instruction, options: Options) -> Plan:
+    if not has_control(fusion.calls[0]):
+        return Plan(options, *plan_fusion(fusion, options))
+    nest = plan_nest(fusion.calls[0], options.target)
+    return Plan(options, nest.region, nest.schedule, nest.estimate)
 
 
 def may_overwrite(fusion: Instruction, output: int, operand: int, options: Options) -> bool:

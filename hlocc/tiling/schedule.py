@@ -64,6 +64,7 @@ class Part:
 class Schedule:
     parts: tuple[Part, ...]
     in_place: dict[int, Instruction]  # The outputs that must have an input's buffer, since only a part is written.
+    overwritable: frozenset[tuple[int, Instruction]] | None = None  # Output and input, if the planner says which.
 
     @property
     def blocks(self) -> int:

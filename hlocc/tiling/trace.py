@@ -19,12 +19,13 @@ MAX_INDEX_DEPTH = 128  # Simplifying an index recurses, and each reshape of a tr
 Claim = Callable[[Access], list[Access] | None]
 
 
-def trace(region: Region, roots: Iterable[Access], claim: Claim | None = None) -> Reads:
+def trace(region: Region, roots: Iterable[Access], claim: Claim | None = None, limit: int = 0) -> Reads:
     reads: Reads = {}
     inside = region.position
     pending = [root.element for root in roots]
-    limit = MAX_INDICES_PER_NODE * (len(region.nodes) + len(region.inputs) + 8) + len(pending)
-    limit += sum([len(node.operands) for node in region.nodes])
+    if not limit:
+        limit = MAX_INDICES_PER_NODE * (len(region.nodes) + len(region.inputs) + 8) + len(pending)
+        limit += sum([len(node.operands) for node in region.nodes])
     while pending:
         if (access := pending.pop()) in reads:
             continue

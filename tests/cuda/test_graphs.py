@@ -13,7 +13,7 @@ from tests.cuda.abi import GraphInstance
 from tests.support import ROOT, needs_ptxas
 
 X = np.arange(8, dtype=np.int32)
-OUTSIDE = []
+OUTSIDE = ["fuse-loops"]
 BRANCHES = (ROOT / "samples" / "branches.hlo").read_text()
 STRAIGHT = """
 HloModule straight

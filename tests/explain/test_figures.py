@@ -16,7 +16,7 @@ def test_a_product():
 
 
 def test_a_launch_in_a_counted_loop_runs_on_each_trip():
-    launches = explained(LOOP).launches
+    launches = explained(LOOP, disabled_passes=("fuse-loops",)).launches
     assert sum(launch.runs * launch.ops.get("sine", 0) for launch in launches) == 101
 
 

@@ -69,5 +69,6 @@ def test_a_loop_of_a_library_has_the_line_of_its_call():
 
 
 def test_the_condition_of_a_counted_loop_leads_to_the_loop():
-    (found,) = [entry for entry in pack(explain("-", "-o", "-", stdin=LOOP).stdout, "index") if entry["name"] == "less"]
+    page = explain("-", "-o", "-", "--disable-pass", "fuse-loops", stdin=LOOP).stdout
+    (found,) = [entry for entry in pack(page, "index") if entry["name"] == "less"]
     assert found["launches"] == ["loop"]

@@ -95,8 +95,13 @@ def test_a_costly_value_would_be_recomputed():
     assert pair.cause == "slower" and "recomputed" in pair.reason
 
 
+def test_a_loop_that_is_not_one_kernel_says_why():
+    found = reasons(LOOP.replace("4096", "4194304").replace("sine(v)", "reverse(v), dimensions={0}"))
+    assert "mixes the 4194304 parts of the state" in found["start", "loop"].reason
+
+
 def test_loops_and_collectives_are_no_kernels():
-    assert "is a loop" in reasons(LOOP)["start", "loop"].reason
+    assert "is a loop" in reasons(LOOP, disabled_passes=("fuse-loops",))["start", "loop"].reason
     found = reasons(ALL_REDUCE)
     assert list(found) == [("local", "total"), ("total", "y")]
     assert all("between ranks (all-reduce)" in pair.reason and pair.bytes == 4 << 20 for pair in found.values())

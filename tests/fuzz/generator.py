@@ -10,9 +10,11 @@ from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Module, post_order
 from hlocc.ir.ops import Op
 from hlocc.ir.rewrite import instantiate
+from hlocc.ir.term import Term
 from hlocc.tools.check.cases import Case
 from tests.fuzz import operations
-from tests.fuzz.scope import Scope, Unfit
+from tests.fuzz.rows import ROWS
+from tests.fuzz.scope import Scope, Unfit, require
 
 
 @np.errstate(all="ignore")
@@ -20,7 +22,10 @@ def generate(seed):
     chooser = random.Random(seed)
     s = Scope(chooser, limit=chooser.choice([200, 3_000, 20_000, 20_000, 70_000]), specials=chooser.random() < 0.25)
     s.pool.append(s.fresh(s.dtype(), s.dims()))
-    grow(s, s.between(2, 16))
+    if seed % 4 == 1:  # Loops that are likely to become kernels.
+        s.keeps_rows = True
+        s.pool.append(s.fresh(s.pick(DType.F32, DType.S32, DType.S32), s.dims(s.between(1, 3))))
+    grow(s, s.between(2, 6 if s.keeps_rows else 16))
     used = {operand for node in post_order(s.pool, lambda node: node.operands) for operand in node.operands}
     results = [x for x in s.pool if x not in used or s.chance(0.1)]
     entry, values = s.close("main", build.one_or_tuple(results), fixed=1)
@@ -40,7 +45,10 @@ def grow(s, steps):
     """Each computation draws on a few families of operations, so that those meet often."""
     families = [operations.MOVEMENT, operations.INDEXING, operations.REDUCING, operations.CONTRACTING]
     families += [operations.ALGORITHMS, CONTROL] if s.depth < 2 else []
-    menu = {operation: weight for family in s.subset(families) for operation, weight in family.items()}
+    families = s.subset(families)
+    if s.keeps_rows:
+        families = [ROWS, *[CONTROL] * (s.depth < 2), *[LOOPS] * (s.depth == 0), *families[: s.chance(0.3)]]
+    menu = {operation: weight for family in families for operation, weight in family.items()}
     menu |= {operation: weight * s.pick(0.2, 1) for operation, weight in operations.ELEMENTWISE.items()}
     goal = len(s.pool) + steps
     for operation in s.random.choices(list(menu), list(menu.values()), k=4 * steps):
@@ -100,6 +108,40 @@ def loop(s, x):
     return build.tuple_(build.elements(done)[1 : 1 + len(carried)])
 
 
+def scan(s, x):
+    """Each trip takes a slice of one stack and adds its result to another, which it may not fill."""
+    length, backwards = s.pick(2, 3, 5), s.chance(0.3)
+    given = s.fresh(x.shape.dtype, (length, *x.shape.dims))
+    body, operands = nested(s, "step", [build.constant(0, DType.S32), x, x], [x.shape])
+
+    def step(i, carried, stack, given, *rest):
+        place = length - 1 - Term(i) if backwards else Term(i)
+        (result,) = build.elements(instantiate(body, [i, Term(given).at(0, place).node, carried, *rest])[body.root])
+        return [result, Term(stack).updated(0, place, Term(result)).node, given, *rest]
+
+    state = [x, s.like(x.shape.dtype, given.shape.dims), given, *operands[3:]]
+    return build.tuple_(build.for_loop("scan", length - s.chance(0.2), state, step)[:2])
+
+
+def vmapped_while(s, x):
+    """Each row has its own number of trips. Sometimes a finished row still changes, or the trips are counted."""
+    require(x.shape.rank and x.shape.size)
+    body, operands = nested(s, "body", [build.constant(0, DType.S32), x], [x.shape])
+    left = s.given([s.between(0, 3) for _ in range(x.shape.dims[0])], DType.S32)
+    start, is_masked = build.tuple_([left, *operands]), s.chance(0.85)
+
+    def unfinished(left, *_):
+        return (Term(left) > 0).reduce(Op.OR, False, [0]).node
+
+    def advance(left, counter, old, *rest):
+        (new,), going = build.elements(instantiate(body, [counter, old, *rest])[body.root]), Term(left) > 0
+        new = build.select(going.broadcast(old.shape.dims, [0]).node, new, old) if is_masked else new
+        return build.tuple_([(Term(left) - 1).where(going, Term(left)).node, (Term(counter) + 1).node, new, *rest])
+
+    done = build.while_(start, _on_tuple("condition", start.shape, unfinished), _on_tuple("body", start.shape, advance))
+    return build.tuple_(build.elements(done)[1 if s.chance(0.15) else 2 : 3])
+
+
 def conditional(s, x):
     shapes, count = [x.shape, s.recent().shape], s.pick(2, 2, 3)
     arguments, branches = [], []
@@ -116,3 +158,4 @@ def barrier(s, x):
 
 
 CONTROL = {loop: 4, conditional: 2, call: 1, barrier: 1}
+LOOPS = {scan: 12, vmapped_while: 12}

@@ -68,14 +68,15 @@ def require(condition):
 
 
 class Scope:
-    def __init__(self, random, limit, specials, depth=0):
+    def __init__(self, random, limit, specials, depth=0, keeps_rows=False):
         self.random, self.limit, self.specials, self.depth = random, limit, specials, depth
+        self.keeps_rows = keeps_rows  # Whether it favours operations that do not mix the first dimension.
         self.parameters = []
         self.bounds = {}
         self.pool = []  # The arrays that later operations may use, oldest first.
 
     def inner(self):
-        return Scope(self.random, self.limit, self.specials, self.depth + 1)
+        return Scope(self.random, self.limit, self.specials, self.depth + 1, self.keeps_rows)
 
     # Choices.
 

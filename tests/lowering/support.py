@@ -123,7 +123,9 @@ class Lowered:
     @property
     def copies(self):
         """Of whole vectors, so not of loop counters."""
-        return sum(node.op is Op.COPY and node.shape.rank > 0 for node, _ in launching(self.schedule.module.entry))
+        launches = [node for node, _ in launching(self.schedule.module.entry)]
+        gathered = [inner for node in launches if node.name == "copies" for inner in node.calls[0].instructions]
+        return sum(node.op is Op.COPY and node.shape.rank > 0 for node in launches + gathered)
 
     def check(self, seed=0):
         """The thunks, and the scheduled HLO, give what the module does; and only donated inputs change."""

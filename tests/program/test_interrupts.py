@@ -1,9 +1,11 @@
 """Ctrl-C must get through, wherever in a simulated run it strikes."""
 
 import itertools
+import signal
 import sys
 
 import numpy as np
+import pytest
 
 import hlocc
 from tests.support import ROOT
@@ -37,3 +39,24 @@ def test_ctrl_c_is_never_lost():
         seen = list(itertools.takewhile(lambda outcome: outcome != "finished", outcomes))
         assert len(seen) > 100 and set(seen) == {"raised"}
         assert (run([x[0], x, x])[0] == 2).all()
+
+
+ENDLESS = """HloModule m
+more { s = f32[] parameter(0)  top = f32[] constant(9)  ROOT m = pred[] compare(s, top), direction=LT }
+trip { s = f32[] parameter(0)  ROOT n = f32[] negate(s) }
+ENTRY main { x = f32[] parameter(0)  ROOT w = f32[] while(x), condition=more, body=trip }"""
+
+
+def test_ctrl_c_stops_a_kernel_that_never_ends():
+    program = hlocc.compile(ENDLESS)
+    assert '"While"' not in str(program)
+    with program.open("sim") as run:
+        assert run([np.float32(-10)]) == [10]
+        before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 1.5)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                run([np.float32(1)])
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, before)

@@ -10,6 +10,7 @@ from hlocc.ir import build
 from hlocc.ir.attrs import TupleIndex
 from hlocc.ir.graph import Computation, Instruction, post_order
 from hlocc.ir.ops import Kind, Op
+from hlocc.ir.queries import LOOP, is_marked
 from hlocc.ir.rewrite import instantiate
 from hlocc.passes.fusion.groups import is_view
 from hlocc.support.frozen import frozen
@@ -77,7 +78,7 @@ class Components:
         return bool(self._readers[output]) and self._readers[output].issubset(components)
 
     def _unfuse(self, node: Instruction, operands: tuple[Instruction, ...]) -> Instruction:
-        if node.op is Op.FUSION:
+        if node.op is Op.FUSION and not is_marked(node, LOOP):
             new, region = instantiate(node.calls[0], operands), Region.of_fusion(node)
             members = {new[inner] for inner in region.nodes}
             for outputs in _unrelated(region):

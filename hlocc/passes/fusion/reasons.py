@@ -8,7 +8,7 @@ from typing import Literal
 from hlocc.ir.attrs import CustomCall
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Op
-from hlocc.ir.queries import CUBLAS, is_marked
+from hlocc.ir.queries import CUBLAS, LOOP, is_marked, reason_outside
 from hlocc.options import Options
 from hlocc.passes.fusion import FUSION
 from hlocc.passes.fusion.components import Component, Components, Origin
@@ -168,6 +168,11 @@ def _not_a_kernel(holder: Instruction) -> tuple[str, str | None] | None:
     """What an instruction is, and the cure, if the fusion pass has no say over it."""
     if is_marked(holder, CUBLAS):
         return "runs in cuBLAS, which takes and gives whole arrays in memory", "compile without --cublas"
+    if is_marked(holder, LOOP):
+        return "runs a loop or a conditional, and takes in only work that splits as its state does", None
+    if reason := reason_outside(holder):
+        what, cure = NOT_KERNELS[holder.op]
+        return f"{what}, and is not one kernel because {reason}", cure
     if holder.op is Op.FUSION:
         return NOT_KERNELS[Op.COPY] if _only_copies(holder.calls[0]) else None
     if isinstance(holder.attrs, CustomCall):

@@ -8,9 +8,8 @@ from hlocc.ir import build
 from hlocc.ir.graph import Instruction, Module
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import trip_count, with_trip_count
-from hlocc.ir.rewrite import map_computations, rebuild, runs_launches
+from hlocc.ir.rewrite import instantiate, map_computations, rebuild, runs_launches
 from hlocc.options import Options
-from hlocc.passes.inline import inline
 from hlocc.passes.manager import Pass, note_fired
 from hlocc.passes.simplify import SIMPLIFY
 
@@ -19,7 +18,7 @@ MIN_TRIPS = 8
 
 def pair_trips(module: Module, options: Options) -> Module:
     paired = map_computations(module, lambda computation: rebuild(computation, _paired), runs_launches)
-    return module if paired is module else SIMPLIFY.run(inline(paired, options), options)
+    return module if paired is module else SIMPLIFY.run(paired, options)
 
 
 def _paired(loop: Instruction) -> Instruction | None:
@@ -32,7 +31,7 @@ def _paired(loop: Instruction) -> Instruction | None:
         return None
 
     def trip(before: Instruction) -> Instruction:
-        return build.make(Op.CALL, [before], calls=[body])
+        return instantiate(body, [before])[body.root]
 
     note_fired("pair_trips")
     twice = build.computation(f"{body.name}.twice", [state.shape], lambda before: trip(trip(before)))

@@ -10,8 +10,8 @@ from hlocc.lowering.launches import launching, memset_byte
 from hlocc.support.frozen import frozen
 from hlocc.tiling import metrics
 from hlocc.tiling.communication import communication
-from hlocc.tiling.cost import LAUNCH_US, estimate, instructions_of
-from hlocc.tiling.plan import plan_fusion
+from hlocc.tiling.cost import LAUNCH_US, instructions_of
+from hlocc.tiling.plan import plan_alike, plan_fusion
 from hlocc.tools.explain.labels import Labels
 
 ON_THE_HOST = (Op.CUSTOM_CALL, Op.INFEED, Op.OUTFEED)
@@ -60,8 +60,8 @@ def _describe(node: Instruction, runs: int, compilation: Compilation, labels: La
     kernels = [launch] if (launch := compilation.kernels.launches.get(node)) else []
     exchange, us = communication(node, target), metrics.estimate_us(node, options)
     if node.op is Op.FUSION and memset_byte(node) is None:
-        region, schedule = plan_fusion(node, options)
-        cost = estimate(region, schedule, target)
+        _, schedule = plan_fusion(node, options)
+        cost = plan_alike(node, options).estimate
         kind = " + ".join(dict.fromkeys(part.title for part in schedule.parts)) if kernels else "cuBLAS"
         bound, arithmetic_us = cost.bound, cost.arithmetic_us
     elif exchange:
@@ -89,7 +89,10 @@ def _describe(node: Instruction, runs: int, compilation: Compilation, labels: La
 
 
 def _ops(node: Instruction) -> dict[str, int]:
-    inside = node.calls[0].instructions if node.op in (Op.FUSION, Op.ASYNC_START) else (node,)
+    inside = [*node.calls[0].instructions] if node.op in (Op.FUSION, Op.ASYNC_START) else [node]
+    for inner in inside:
+        if inner.op in (Op.WHILE, Op.CONDITIONAL):
+            inside += [x for callee in inner.calls for x in callee.instructions]
     working = [inner for inner in inside if inner.op.kind is not Kind.STRUCTURE and inner.op is not Op.PARAMETER]
     working.sort(key=lambda inner: (-inner.op.kind.value * bool(instructions_of(inner)), -instructions_of(inner)))
     return dict(Counter(str(inner.op) for inner in working if inner.op is not Op.CONSTANT))
