@@ -7,6 +7,8 @@ for j in 0..n:               s = q k[0]; p = f(s)
   p = f(s)           ->        s = q k[j]; o += p v[j - 1]
   o += p v[j]                  p = f(s)    (while the second product runs)
                              o += p v[n - 1]
+
+It knows such loops by the ending that `specialise` gives them: a product, a wait for it, and the stage's release.
 """
 
 from collections.abc import Iterator

@@ -110,7 +110,7 @@ def _consume(steps: Steps, is_repeated: bool) -> Iterator[Step]:
             for step in group:
                 yield with_bodies(step, lambda body: _consume(body, is_repeated=True))
                 if filled and is_repeated and step is readers[-1]:
-                    yield from (WaitMma(0), Signal(filled, "empty", WARP_SIZE))
+                    yield from (WaitMma(0), Signal(filled, "empty", WARP_SIZE))  # `overlap` looks for these.
 
 
 def _finish(steps: Steps) -> Iterator[Step]:

@@ -415,7 +415,7 @@ class PeekMaximum(Step):
 
 @frozen
 class Renew(Step):
-    """Take a running maximum as it stands, and note for `Rescale` how far it has risen.
+    """Take a running maximum (flash attention's m) as it stands, and note for `Rescale` how far it has risen.
 
     After a peek that found it moderate, it is the peek's, and one FMA gives the argument of `exp`.
     """
@@ -431,7 +431,7 @@ class Renew(Step):
 
 @frozen
 class Rescale(Step):
-    """Multiply by `exp(old maximum - new maximum)`."""
+    """Multiply by `exp(old maximum - new maximum)`: flash attention's alpha."""
 
     registers: Accumulator | Total
     maximum: Total

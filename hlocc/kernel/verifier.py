@@ -42,8 +42,9 @@ from hlocc.kernel.steps import (
 from hlocc.kernel.storage import Accumulator, Buffer, Fragments, Ring
 from hlocc.kernel.synchronise import registers_in_use, registers_touched
 from hlocc.support.frozen import frozen
-from hlocc.target import WARP_SIZE, WARPGROUP_SIZE, Target
+from hlocc.target import REGISTERS, WARP_SIZE, WARPGROUP_SIZE, Target
 
+REGISTER_STEP = 8
 TILES = 2  # That a persistent block is taken to have.
 
 Clock = dict[Hashable, int]  # By warp, or by the ring into which TMA copies.
@@ -104,6 +105,7 @@ def verify(steps: Steps, threads: int, memory: SharedMemory, target: Target) -> 
     if not memory.addresses:
         return
     _check_arrivals(steps)
+    _check_registers(steps_of(Role, steps), threads)
     enough = 1 + max((ring.stages for ring in memory.stage_bytes), default=1)  # Trips, to go round every ring.
     data_decides = any(isinstance(x, While | If) or (isinstance(x, Loop) and x.stop.terms) for x in flattened(steps))
     for trips in (0, 1, enough + 1) if data_decides else (0,):
@@ -117,6 +119,13 @@ def _check_arrivals(steps: Steps) -> None:
             arrivals = 1 if role.elects else role.threads // signal.threads
             if counts.get(signal.ring, {}).get(signal.state) != arrivals:
                 raise Unsound(f"the mbarriers of '{signal.ring.name}' are not made for {arrivals} arrivals")
+
+
+def _check_registers(roles: list[Role], threads: int) -> None:
+    """A role that asks for more than the others have given up would wait for ever."""
+    start = REGISTERS // threads // REGISTER_STEP * REGISTER_STEP
+    if sum(role.threads * (role.registers or start) for role in roles) > threads * start:
+        raise Unsound(f"its roles ask for more than the {start} registers a thread that the block starts with")
 
 
 def _merge(into: Clock, other: Clock) -> None:

@@ -107,3 +107,9 @@ def test_a_schedule_that_overfills_shared_memory_is_refused():
     assert not is_refused(part, part.lowered, "sm_90a")
     with pytest.raises(Unsound, match="bytes of shared memory"):
         verify(part.lowered, part.block_threads, part.memory, TARGETS["sm_86"])
+
+
+def test_roles_that_ask_for_too_many_registers_are_refused():
+    part = only_part(compilation_with(*KERNELS["tma"]))
+    *start, consumer, producer = part.lowered
+    assert is_refused(part, (*start, replace(consumer, registers=consumer.registers + 8), producer), "sm_90a")

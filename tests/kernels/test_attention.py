@@ -114,6 +114,7 @@ def test_full_size_kernels_use_the_tensor_cores_and_do_not_spill(arch, instructi
         ("backward_grouped", "sm_90a", 3),
         ("backward_dropout", "sm_86", 3),
         ("dropout", "sm_90a", 1),
+        ("causal_dropout", "sm_90a", 1),
         ("difference", "sm_80", 1),
         ("through_logarithm", "sm_80", 1),
         ("over_queries", "sm_80", 2),  # Its dot does not fold the softmax's axis, so it must wait for the sums.
@@ -137,7 +138,9 @@ def test_full_precision_is_kept():
     assert not attentions(check(source("normalised_last"), tf32=False))
 
 
-@pytest.mark.parametrize(("name", "share"), [("capped_window", 0.45), ("backward", 0.7)])
+@pytest.mark.parametrize(
+    ("name", "share"), [("capped_window", 0.45), ("backward", 0.7), ("float_mask_of_positions", 0.7)]
+)
 def test_masked_tiles_are_skipped(name, share):
     outcome = profiled(resized(name, _270=512), arch="sm_80")
     assert outcome.total("tensor_flops") < share * sum(map(flops, outcome.launches))
@@ -160,6 +163,12 @@ def test_decoding_reads_only_the_keys_so_far():
 def test_fully_masked_rows_are_as_written(name, arch):
     """A whole block's rows are masked. They are uniform under a finite fill, and NaN under -inf."""
     assert attentions(check(source(name), -135, arch=arch))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize(("name", "length"), [("float_mask", 320), ("integer_mask", 128)])
+def test_a_mask_that_is_compared_with_zero_keeps_its_data(name, length, arch):
+    assert attentions(check(source(name), np.arange(length) % 3 > 0, arch=arch))
 
 
 def test_a_softmax_that_masks_its_weights_gives_zeros_for_an_empty_row():

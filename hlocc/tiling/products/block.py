@@ -83,6 +83,7 @@ class _Folder:
         self.dataflow = Dataflow(outline.region, self.frame, outline.lead, nodes, outline.levels, roots)
         self.phases = self.dataflow.phases(outline.softmax)
         self.known: set[Access] = set()
+        self.loops = 0
 
     def provide(self, wanted: Sequence[Access]) -> Iterator[Step]:
         """Steps after which these products and folds are known."""
@@ -162,11 +163,13 @@ class _Folder:
         return find_masking(region, tile, self.places.step)
 
     def _loop(self, body: Steps, masking: Masking) -> Iterator[Step]:
-        step, first, end = self.places.step, loop_digit("first", self.places.step.size + 1), None
+        # Digits of one name and size are the same digit, and each pass has bounds of its own.
+        step, self.loops = self.places.step, self.loops + 1
+        first, end = loop_digit(f"first{self.loops}", step.size + 1), None
         if masking.starts:
             yield Let(first, "max", masking.starts)
         if masking.starts or masking.ends:
-            end = loop_digit("end", step.size + 1)
+            end = loop_digit(f"end{self.loops}", step.size + 1)
             yield Let(end, "min", masking.ends or (ZERO + step.size,))
         yield Loop(step, body, first.expr if masking.starts else ZERO, end.expr if end else None)
 

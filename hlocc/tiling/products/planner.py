@@ -1,4 +1,10 @@
-"""Plans the kernel for a region's products: find its outline, choose its tiles, and write its steps."""
+"""Plans the kernel for a region's products: find its outline, choose its tiles, and write its steps.
+
+Outline  What the region allows, whatever the tiles: its products (each `Held` in accumulators) and its outputs.
+Problem  Only the sizes and types of that, with a `Feed` for each operand. Tiles are ranked once for each.
+Tiles    One choice of sizes, warps and stages. With its problem, it is a `Tiling`.
+Places   Which rows and columns each block, warp and thread then has.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -27,7 +27,7 @@ class Inequality:
     comparison: Access
     outcome: bool
     margin: Expr
-    exact: bool  # Whether it has that outcome everywhere else. It need not, if its sums can overflow.
+    exact: bool  # Whether this comparison has that outcome everywhere else. It need not, if its sums can overflow.
 
 
 Tests = tuple[Inequality, ...]
@@ -71,7 +71,10 @@ class Prover:
         return math.nan if value is None else value
 
     def _support(self, access: Access, blank: float) -> Tests:
-        """Tests that pass wherever the element is not blank: not 0, not 1 if a pred, or not masked if a logit."""
+        """Tests that pass wherever the element is not blank, and perhaps elsewhere too.
+
+        `blank` is 0 for a weight or a false pred, 1 for a true pred, and for a logit the level at which it is masked.
+        """
         op, access, operands = self._operation(access)
 
         def is_blank(x: Access) -> bool:
@@ -161,6 +164,14 @@ class Prover:
             case Op.AND | Op.OR:
                 parts = (self.is_always(operand, outcome, known) for operand in operands)
                 return all(parts) if (op is Op.AND) == outcome else any(parts)
+            case Op.COMPARE if (direction := flag.node.attrs_as(Comparison).direction) in ("EQ", "NE"):
+                # Its tests are those of what it compares, and are only necessary. A converted pred can be followed.
+                op, _, sources = self._operation(operands[0])
+                while op is Op.CONVERT and self._constant(operands[1]) == 0:
+                    if sources[0].node.shape.dtype is DType.PRED:
+                        return self.is_always(sources[0], outcome == (direction == "NE"), known)
+                    op, _, sources = self._operation(sources[0])
+                return False
             case Op.COMPARE:
                 tests = self._test(flag, *operands, outcome=outcome)
                 return any(test.exact and (test.margin.lo >= 0 or (flag, outcome) in known) for test in tests)

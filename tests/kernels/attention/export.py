@@ -112,6 +112,33 @@ def dropout(q, k, v, kept):
     return jnp.where(kept, weights / 0.9, 0).astype(BF16) @ v
 
 
+def masked(q, k, v, mask, fill):
+    return jax.nn.softmax(jnp.where(mask, (q @ k.T).astype(F32) / 4, fill)).astype(BF16) @ v
+
+
+@case(*[(BF16, 320, 16)] * 3, (bool, 320))
+def float_mask(q, k, v, present):
+    """Positions and data are combined into a mask of floats. An absent query has a row that is masked throughout."""
+    return masked(q, k, v, (jnp.tri(320, dtype=bool) & present[:, None]).astype(F32), jnp.finfo(F32).min)
+
+
+@case(*[(BF16, 512, 16)] * 3)
+def float_mask_of_positions(q, k, v):
+    return masked(q, k, v, jnp.tri(512, dtype=bool).astype(F32), jnp.finfo(F32).min)
+
+
+@case(*[(BF16, 128, 16)] * 3, (jnp.int32, 128))
+def integer_mask(q, k, v, present):
+    """Its window is longer than the sequence."""
+    return masked(q, k, v, jnp.where(jnp.arange(128)[:, None] - jnp.arange(128) < 4096, present, 0), -jnp.inf)
+
+
+@case(*[(BF16, 320, 16)] * 3, (bool, 320, 320))
+def causal_dropout(q, k, v, kept):
+    weights = jax.nn.softmax(jnp.where(jnp.tri(320, dtype=bool), (q @ k.T).astype(F32) / 4, -1e9))
+    return jnp.where(kept, weights / 0.9, 0).astype(BF16) @ v
+
+
 @case(*[(BF16, 2, 40, 16)] * 3)
 def difference(q, k, v):
     return jax.nn.softmax(q @ k.mT / 4) @ v - jax.nn.softmax(q @ v.mT / 4) @ k
