@@ -199,7 +199,6 @@ def tiling_us(tiling: Tiling, target: Target) -> float:
     return price([_product_work(tiling, target, *_typical_demand(tiling))]).us
 
 
-@memo
 def _typical_demand(tiling: Tiling) -> tuple[int, int, int]:
     """Bytes to and from device memory, and one block's bytes and instructions."""
     problem, tiles = tiling.problem, tiling.tiles

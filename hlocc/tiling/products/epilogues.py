@@ -41,7 +41,7 @@ class _Walk:
 
     @staticmethod
     def of(lines: int, length: int, vector: int, width: int, threads: int, unroll: int) -> "_Walk":
-        """`width` is that of an element in shared memory, in bytes."""
+        """`width` is that of an element in shared memory, in bytes. A turn takes about `unroll` vectors."""
         lanes = math.gcd(length // vector, threads)
         at_once = threads // lanes
         # Short lines that are read in one access are taken so far apart that their padding adds up to whole lines.
@@ -51,9 +51,9 @@ class _Walk:
             Level.THREAD, line=at_once // (apart * together), near=apart, far=together, lane=lanes
         )
         turns = ceil_div(lines, at_once)
-        down = register_digit("down", min(turns, unroll))
-        turn = loop_digit("turn", ceil_div(turns, down.size))
         across = register_digit("across", length // (lanes * vector))
+        down = register_digit("down", min(turns, ceil_div(unroll, across.size)))
+        turn = loop_digit("turn", ceil_div(turns, down.size))
         along = number(across, lane, register_digit("vector", vector))
         return _Walk(turn, number(turn, down, line, far, near).within(lines), along)
 

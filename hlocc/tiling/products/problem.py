@@ -1,6 +1,7 @@
 """What the choice of tiles depends on, what is chosen, and the sizes that follow."""
 
 import math
+from functools import cache, cached_property
 from itertools import pairwise
 
 from hlocc.hardware.atoms import FRAGMENT_BYTES, SQUARE, MatrixAtom
@@ -14,6 +15,7 @@ PANEL = 64  # In elements of 16 bits.
 NARROW_COLUMNS = 128
 
 
+@cache
 def padded(size: int) -> int:
     """The side of a tile that covers a whole dimension: whole panels, or a smaller power of two."""
     return max(power_of_two_above(size), SQUARE) if size < PANEL else ceil_div(size, PANEL) * PANEL
@@ -119,7 +121,7 @@ class Tiles:
         return self.threads + WARPGROUP_SIZE * (self.by_tma + self.has_epilogue_role)
 
 
-@frozen
+@frozen(slots=False)
 class Tiling:
     problem: Problem
     tiles: Tiles
@@ -131,7 +133,7 @@ class Tiling:
         is_shared = span and span < self.problem.n and span % 8 == self.tiles.n % span == 0
         return self.tiles.n // span if span and is_shared else 1
 
-    @property
+    @cached_property
     def trips(self) -> int:
         """The tiles that a block goes through along a span."""
         return ceil_div(self.problem.span or 1, self.tiles.n)
@@ -175,7 +177,7 @@ class Tiling:
         is_narrow = dtype.is_integer or self.tiles.block_threads >= 4 * WARPGROUP_SIZE
         return math.gcd(columns, NARROW_COLUMNS) if is_narrow and columns > NARROW_COLUMNS else columns
 
-    @property
+    @cached_property
     def staged_bytes(self) -> tuple[int, int, int]:
         """Of the operands' tiles: those fetched once for a block, those for each trip, and those for each step of k."""
         once = each_trip = each_step = 0
@@ -211,7 +213,7 @@ class Tiling:
         operands = sum(size * stages for size, stages in zip(self.staged_bytes, self.ring_stages))
         return operands + self.result_bytes if self.tiles.is_persistent else max(operands, self.result_bytes)
 
-    @property
+    @cached_property
     def accumulator_registers(self) -> int:
         """At the worst time. Those of a chain are free again two products on."""
         by_level = [0] * (2 + max(product.level for product in self.problem.products))
@@ -219,7 +221,7 @@ class Tiling:
             by_level[product.level] += self.tiles.m * self.accumulated(product.n) // self.tiles.threads
         return max(a + b for a, b in pairwise(by_level))
 
-    @property
+    @cached_property
     def staging_registers(self) -> int:
         """For the operands that are in flight during a loop."""
         if self.tiles.by_tma:

@@ -40,8 +40,8 @@ def choices(problem: Problem, options: Options) -> tuple[Tiles, ...]:
 
 @memo
 def ranked_tiles(problem: Problem, target: Target) -> tuple[Tiles, ...]:
-    tilings = sorted(dict.fromkeys(_candidates(problem, target)), key=lambda tiling: tiling_us(tiling, target))
-    return tuple(tiling.tiles for tiling in tilings)
+    tilings = {tiling.tiles: tiling for tiling in _candidates(problem, target)}
+    return tuple(sorted(tilings, key=lambda tiles: tiling_us(tilings[tiles], target)))
 
 
 def _candidates(problem: Problem, target: Target) -> Iterator[Tiling]:
