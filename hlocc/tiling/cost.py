@@ -20,7 +20,7 @@ from hlocc.kernel.steps import Stage, steps_of
 from hlocc.support.frozen import frozen
 from hlocc.support.memo import memo
 from hlocc.target import MAX_THREAD_REGISTERS, REGISTERS, WARP_SIZE, WARPGROUP_SIZE, Target
-from hlocc.tiling.products.problem import Tiling
+from hlocc.tiling.products.problem import Problem, Tiling
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Part, Schedule
 from hlocc.tiling.trace import extents
@@ -197,6 +197,14 @@ STAGING_INSTRUCTIONS = 5  # For each element of an operand that passes through r
 def tiling_us(tiling: Tiling, target: Target) -> float:
     """The time of the products with a typical epilogue, from their sizes alone."""
     return price([_product_work(tiling, target, *_typical_demand(tiling))]).us
+
+
+def least_us(problem: Problem, m: int, n: int, target: Target) -> float:
+    """No tiling of that size is priced lower: its tiles must at least fetch their first operands through the cache."""
+    first = problem.products[0]
+    tiles = problem.batch * ceil_div(problem.m, m) * (problem.n // max(n, problem.span or 0))
+    tile_bytes = (m + n) * (first.k or 0) * first.right.dtype.bytes
+    return LAUNCH_US + tiles * tile_bytes / (TILE_L2_SPEEDUP * target.bytes_per_us)
 
 
 def _typical_demand(tiling: Tiling) -> tuple[int, int, int]:

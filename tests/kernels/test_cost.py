@@ -1,10 +1,18 @@
 """The cost model, where its answer can be known without a GPU."""
 
+from dataclasses import replace
 from itertools import pairwise, product
 
 import pytest
 
-from hlocc.lowering.launches import launch_totals
+from hlocc.compiler import Compilation
+from hlocc.lowering.launches import kernel_fusions, launch_totals
+from hlocc.options import Options
+from hlocc.target import TARGETS
+from hlocc.tiling.plan import plan_alike
+from hlocc.tiling.products.tiles import best_tiles, ranked_tiles
+from hlocc.tiling.tuning import products_of
+from tests.fuzz.products import generate
 from tests.kernels.harness import compiled
 
 SIZES = (8, 64, 200, 512, 768, 1024, 1920, 2048, 3072, 4096, 8192)
@@ -36,3 +44,13 @@ def test_large_products_are_priced_near_cublas(size, published_us):
 
 def test_a_prologue_that_loses_tma_is_not_fused_into_a_large_product():
     assert price(4096, 4096, 4096, prologue="negate") > price(4096, 4096, 4096) + 20
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 132])
+def test_the_quick_search_finds_the_first_of_the_ranking(multiprocessors):
+    options = Options(TARGETS["sm_90a"].with_multiprocessors(multiprocessors))
+    fusions = [x for seed in range(30) for x in kernel_fusions(Compilation(generate(seed).module, options).schedule)]
+    problems = [tiling.problem for fusion in fusions for tiling in products_of(plan_alike(fusion, options).schedule)]
+    for problem in [*problems, *(replace(problem, batch=7, m=4096) for problem in problems)]:
+        assert best_tiles(problem, options.target)[0] == ranked_tiles(problem, options.target)[0]
+    assert len(problems) >= 20

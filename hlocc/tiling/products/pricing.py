@@ -13,12 +13,12 @@ from hlocc.ir.shapes import Shape
 from hlocc.options import Options
 from hlocc.support.memo import memo
 from hlocc.target import Target
-from hlocc.tiling.cost import LAUNCH_US, estimate, ideal_us, tiling_us
+from hlocc.tiling.cost import LAUNCH_US, estimate, ideal_us
 from hlocc.tiling.plan import plan
 from hlocc.tiling.products.outline import find_outline
 from hlocc.tiling.products.planner import on_tensor_cores, problem_of
-from hlocc.tiling.products.problem import Problem, Tiling
-from hlocc.tiling.products.tiles import HEIGHTS, ranked_tiles
+from hlocc.tiling.products.problem import Problem
+from hlocc.tiling.products.tiles import HEIGHTS, best_tiles
 from hlocc.tiling.region import Region, pieces_of
 
 SHORTEST_PART = 128  # Of k.
@@ -51,11 +51,9 @@ def best_split(problem: Problem, target: Target, is_launch_free: bool = False) -
     k, results = product.k or 0, problem.batch * problem.m * problem.n
     operand_bytes = problem.batch * (problem.m + problem.n) * k * product.right.dtype.bytes
     tensor_us = results * k * product.right.dtype.bytes / target.tensor_flops_per_us
-    best = 1, _best_us(problem, target)
-    if (
-        results >= LARGEST_TILE * target.multiprocessors
-    ):  # Little would be gained, and the parts would take much memory.
-        return best
+    best = 1, best_tiles(problem, target)[1]
+    if results >= LARGEST_TILE * target.multiprocessors:
+        return best  # Little would be gained, and the parts would take much memory.
     for parts in (2**i for i in range(1, (k // SHORTEST_PART).bit_length())):
         partial_bytes = parts * results * PARTIAL.bytes
         least_us = ideal_us(operand_bytes + partial_bytes, tensor_us, target) + partial_bytes / target.bytes_per_us
@@ -63,7 +61,7 @@ def best_split(problem: Problem, target: Target, is_launch_free: bool = False) -
             break
         shorter = replace(product, k=ceil_div(k, parts))
         split = replace(problem, batch=problem.batch * parts, products=(shorter,), results=((None, PARTIAL.bytes),))
-        us = _best_us(split, target) + _sum_us(parts, results, target) - (LAUNCH_US if is_launch_free else 0)
+        us = best_tiles(split, target)[1] + _sum_us(parts, results, target) - (LAUNCH_US if is_launch_free else 0)
         best = min(best, (parts, us), key=lambda choice: choice[1])
     return best
 
@@ -73,7 +71,3 @@ def _sum_us(parts: int, results: int, target: Target) -> float:
     total = build.reduce_sum(build.parameter(0, Shape(PARTIAL, (parts, results))), [0])
     region = Region.of_nodes((total.operands[1], total))
     return estimate(region, plan(region, Options(target)), target).us
-
-
-def _best_us(problem: Problem, target: Target) -> float:
-    return min((tiling_us(Tiling(problem, x), target) for x in ranked_tiles(problem, target)[:1]), default=float("inf"))

@@ -1,5 +1,6 @@
 """The tilings that a problem could have on a target, in the cost model's order."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from hlocc.kernel.layouts import PANEL_BYTES
 from hlocc.options import Options
 from hlocc.support.memo import memo
 from hlocc.target import KIB, Target
-from hlocc.tiling.cost import tiling_us
+from hlocc.tiling.cost import least_us, tiling_us
 from hlocc.tiling.products.problem import Problem, Tiles, Tiling, padded
 
 HEIGHTS = (128, 64, 32, 16)
@@ -27,37 +28,57 @@ MOST_STAGING = 64
 MOST_HELD = 192  # Accumulators, and what is loaded beside them.
 
 
-def choices(problem: Problem, options: Options) -> tuple[Tiles, ...]:
+def choices(problem: Problem, options: Options) -> Iterator[Tiles]:
     """The candidate that the options name for this problem, or else all, the fastest first."""
-    candidates = ranked_tiles(problem, options.target)
-    if not candidates or not options.tiles or (wanted := dict(options.tiles).get(str(problem))) is None:
-        return candidates
-    for tiles in candidates:
-        if str(tiles) == wanted:
-            return (tiles,)
-    raise InputError(f"'{wanted}' is not a tiling of '{problem}' on {options.target.arch}; one is '{candidates[0]}'")
+    best, _ = best_tiles(problem, options.target)
+    if best is None:
+        return
+    if (wanted := dict(options.tiles).get(str(problem)) if options.tiles else None) is None:
+        yield best  # It nearly always fits, and the others need not be ranked.
+        yield from ranked_tiles(problem, options.target)[1:]
+    elif named := next((tiles for tiles in ranked_tiles(problem, options.target) if str(tiles) == wanted), None):
+        yield named
+    else:
+        raise InputError(f"'{wanted}' is not a tiling of '{problem}' on {options.target.arch}; one is '{best}'")
 
 
 @memo
 def ranked_tiles(problem: Problem, target: Target) -> tuple[Tiles, ...]:
-    tilings = {tiling.tiles: tiling for tiling in _candidates(problem, target)}
+    tilings = {x.tiles: x for m, n, atom in _sizes(problem, target) for x in _candidates(problem, m, n, atom, target)}
     return tuple(sorted(tilings, key=lambda tiles: tiling_us(tilings[tiles], target)))
 
 
-def _candidates(problem: Problem, target: Target) -> Iterator[Tiling]:
+@memo
+def best_tiles(problem: Problem, target: Target) -> tuple[Tiles | None, float]:
+    """The first of `ranked_tiles`, and its time. Sizes that cannot win are not looked into."""
+    best: Tiles | None = None
+    best_us, best_place = math.inf, 0
+    sizes = enumerate(_sizes(problem, target))
+    for bound, place, m, n, atom in sorted((least_us(problem, m, n, target), i, m, n, x) for i, (m, n, x) in sizes):
+        if bound > best_us:
+            break
+        for tiling in _candidates(problem, m, n, atom, target):
+            if ((us := tiling_us(tiling, target)), place) < (best_us, best_place):
+                best, best_us, best_place = tiling.tiles, us, place
+    return best, best_us
+
+
+def _sizes(problem: Problem, target: Target) -> Iterator[tuple[int, int, MatrixAtom]]:
     for m in HEIGHTS:
         atom = next((atom for atom in matrix_atoms(target) if _takes(atom, problem, m)), None)
-        if atom is None or m >= 2 * max(problem.m, atom.rows):
+        if atom and m < 2 * max(problem.m, atom.rows):
+            yield from ((m, n, atom) for n in _widths(problem))
+
+
+def _candidates(problem: Problem, m: int, n: int, atom: MatrixAtom, target: Target) -> Iterator[Tiling]:
+    for k in _depths(problem, m, n):
+        tiling = Tiling(problem, Tiles(m, n, k, *_warps(problem, m, n, atom), atom))
+        if not _has_registers(tiling):
             continue
-        for n in _widths(problem):
-            for k in _depths(problem, m, n):
-                tiling = Tiling(problem, Tiles(m, n, k, *_warps(problem, m, n, atom), atom))
-                if not _has_registers(tiling):
-                    continue
-                if m < 2 * problem.m or m == SQUARE:  # TMA's zeros for the other rows cost nothing, but threads' do.
-                    yield from _fed_by_threads(tiling, target)
-                if problem.boxed and atom.is_asynchronous and _has_whole_panels(problem, n):
-                    yield from _fed_by_tma(tiling, target)
+        if m < 2 * problem.m or m == SQUARE:  # TMA's zeros for the other rows cost nothing, but threads' do.
+            yield from _fed_by_threads(tiling, target)
+        if problem.boxed and atom.is_asynchronous and _has_whole_panels(problem, n):
+            yield from _fed_by_tma(tiling, target)
 
 
 def _takes(atom: MatrixAtom, problem: Problem, m: int) -> bool:
