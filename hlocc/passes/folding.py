@@ -1,10 +1,12 @@
 """Constant folding, by the reference evaluator."""
 
+from typing import Any
+
 import numpy as np
 
 from hlocc.ir import build
 from hlocc.ir.attrs import Array
-from hlocc.ir.graph import Instruction
+from hlocc.ir.graph import Instruction, post_order
 from hlocc.ir.ops import Kind, Op, ops_of
 from hlocc.ir.queries import constant_array, scalar_constant
 from hlocc.passes.driver import ELEMENTWISE, pass_of, rule
@@ -21,6 +23,10 @@ MAX_ELEMENTS = {
     Kind.CONTRACTION: 1024,
 }
 FREE_ELEMENTS = 16  # A result this small is worth having even if it is larger than the constants that it is made of.
+SMALL_ELEMENTS = 256
+LONGEST_RECIPE = 32  # Instructions.
+_LAUNCHING = ops_of(Kind.REDUCTION, Kind.CONTRACTION) | {Op.SCATTER, Op.SCAN, Op.SORT, Op.GATHER}
+_ON_THE_WAY = ops_of(Kind.ELEMENTWISE, Kind.REINDEX, Kind.MOVE) | {Op.IOTA}
 
 
 @rule(Op.CONSTANT)
@@ -62,6 +68,32 @@ def fold(node: Instruction) -> Instruction | None:
     return build.from_leaves(node.shape, constants)
 
 
+@rule(*(_LAUNCHING | _ON_THE_WAY) - {Op.IOTA, Op.BROADCAST, Op.COPY})
+def fold_small(node: Instruction) -> Instruction | None:
+    """Small arrays made of constants, iotas and broadcasts, if they may take a launch or are loaded anyway."""
+    is_table = node.op is Op.CONVERT and node.shape.dtype.is_float and node.shape.size <= FREE_ELEMENTS  # As `eye(3)`.
+    if not (node.op in _LAUNCHING or is_table or node.any_operand(_is_stored)):
+        return None
+    recipe, seen = [node], {node}
+    for step in recipe:
+        is_small = all(leaf.is_array and 0 < leaf.size <= SMALL_ELEMENTS for _, leaf in step.shape.leaves())
+        is_computable = step is node or step.op in _ON_THE_WAY or constant_array(step) is not None
+        if not (is_small and is_computable and is_pure(step)) or len(recipe) > LONGEST_RECIPE:
+            return None
+        recipe += [operand for operand in dict.fromkeys(step.operands) if operand not in seen]
+        seen.update(step.operands)
+    values: dict[Instruction, Any] = {}
+    for step in post_order([node], lambda step: step.operands):
+        values[step] = evaluate_instruction(step, [values[operand] for operand in step.operands])
+    constants = (build.constant(array, shape.dtype) for array, shape in zip(flatten(values[node]), node.shape.arrays()))
+    return build.from_leaves(node.shape, constants)
+
+
+def _is_stored(node: Instruction) -> bool:
+    source = node.operands[0] if node.op is Op.BROADCAST else node
+    return source.op is Op.CONSTANT and source.shape.size > 1
+
+
 def _is_known(node: Instruction) -> bool:
     return constant_array(node) is not None or scalar_constant(node) is not None
 
@@ -71,4 +103,6 @@ def _value(node: Instruction) -> Array:
     return np.broadcast_to(np.asarray(scalar_constant(node)), node.shape.dims) if array is None else array
 
 
-FOLD_CONSTANTS = pass_of("fold-constants", [uniform_constant, fold_uniform, fold], "Evaluates operations on constants.")
+FOLD_CONSTANTS = pass_of(
+    "fold-constants", [uniform_constant, fold_uniform, fold, fold_small], "Evaluates operations on constants."
+)

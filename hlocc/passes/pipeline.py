@@ -36,6 +36,7 @@ OPTIMISING: tuple[Pass, ...] = (
     CSE,
     RESHAPE_MOVER,
     SIMPLIFY,
+    FOLD_CONSTANTS,
     DCE,
     CSE,
     MERGE_DOTS,
