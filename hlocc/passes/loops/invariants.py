@@ -5,6 +5,7 @@ from hlocc.ir.attrs import TupleIndex
 from hlocc.ir.graph import Instruction, post_order
 from hlocc.ir.ops import Kind, Op
 from hlocc.passes.driver import pass_of, rule
+from hlocc.passes.loops.stacking import stack_products
 from hlocc.passes.loops.state import Imports, WhileLoop, restated
 from hlocc.passes.relink import relink
 from hlocc.passes.safety import is_pure
@@ -97,6 +98,6 @@ def _may_run_early(node: Instruction) -> bool:
 
 LOOP_INVARIANTS = pass_of(
     "loop-invariants",
-    [element_of_tuple, unchanged_result, sink_generated, hoist],
+    [element_of_tuple, unchanged_result, sink_generated, hoist, stack_products],
     "Hoists unchanging work out of loops, and sinks constants and broadcasts into them.",
 )
