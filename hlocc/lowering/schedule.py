@@ -12,6 +12,7 @@ from hlocc.ir.queries import trip_count
 from hlocc.ir.rewrite import instantiate
 from hlocc.lowering.chains import Chains
 from hlocc.lowering.copies import with_changes, with_copied_results
+from hlocc.lowering.counters import with_counter_delivered
 from hlocc.lowering.dataflow import Convention, Dataflow, Value, leaf_numbers
 from hlocc.lowering.order import order
 from hlocc.lowering.overlap import overlapped
@@ -84,6 +85,10 @@ class _Scheduler:
         flow.computation = replace(flow.computation, instructions=order(flow))
         flow.computation = replace(flow.computation, instructions=overlapped(flow, self.options))
         chains = Chains(analyse(self._protect_overwritten(flow)), self.options)
+        if len(chains.misplaced) == 1 and (
+            stepped := with_counter_delivered(chains.flow, chains.misplaced[0], self.options)
+        ):
+            chains = Chains(analyse(stepped), self.options)
         # A copy at the end can itself find its destination still to be read, but a second copy cannot.
         while chains.misplaced:
             copied = with_copied_results(chains.flow.computation, chains.misplaced, gather=True)

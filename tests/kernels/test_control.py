@@ -15,6 +15,7 @@ from hlocc.ir.shapes import Shape
 from hlocc.ir.term import Term
 from hlocc.kernel.steps import Barrier, While, steps_of, with_bodies
 from hlocc.kernel.verifier import verify
+from hlocc.lowering.launches import launching
 from hlocc.options import Options
 from hlocc.passes.legalise.linear_algebra.matrices import first_largest, loop
 from hlocc.reference.evaluator import evaluate
@@ -155,3 +156,15 @@ def test_the_verifier_sees_a_race_between_trips():
 
         with pytest.raises(InternalError, match=r"race|still be in use"):
             verify(without(part.lowered), part.threads, part.memory, Options().target)
+
+
+def test_the_counter_of_a_loop_that_stays_outside_takes_no_launch():
+    def step(i, x, stack):
+        once = (x + x.reverse(0) + i).reshape((300, 300))
+        twice = (once + once.sum([1]).repeat(0, 300)).reshape(x.dims)
+        return [twice.reverse(0) - i, stack.updated(0, i, twice)]
+
+    outcome = run(lambda x: loop("l", 3, [x, x.lift(0).broadcast((3, 90_000))], step), (90_000,))
+    (body,) = (node.calls[1] for node in outcome.compilation.schedule.module.entry.callers if node.op is Op.WHILE)
+    launches = [node for node, _ in launching(body)]
+    assert len(launches) > 1 and all(node.shape.bytes > 8 for node in launches)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from hlocc.ir import attrs, build
+from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, Module, post_order
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import LOOP, marked, structural_key, with_reason_outside
@@ -18,11 +19,12 @@ from hlocc.tiling.control.nest import is_literal, obstacle
 from hlocc.tiling.control.plan import NestPlan, has_control, plan_nest
 from hlocc.tiling.control.pricing import launches_us, outside_us
 from hlocc.tiling.control.split import kept_axes
+from hlocc.tiling.metrics import flops
 from hlocc.tiling.plan import MAX_BUFFERS
 from hlocc.tiling.schedule import Refusal
 
 _CONTROL = (Op.WHILE, Op.CONDITIONAL)
-_VIEWS = (Op.BROADCAST, Op.RESHAPE, Op.IOTA, Op.CONSTANT, Op.TUPLE)  # Each kernel that uses one has its own copy.
+_VIEWS = (Op.BROADCAST, Op.RESHAPE, Op.IOTA, Op.CONSTANT, Op.TUPLE)
 
 
 @frozen(eq=False)
@@ -76,6 +78,9 @@ class _LoopFuser:
             raise Refusal("it is not in core HLO")
         if reason := obstacle(loop):
             raise Refusal(reason)
+        # Planning takes time, and large products need tensor cores.
+        if loop.op is Op.WHILE and flops(loop) / self.target.scalar_flops_per_us > 2 * self._outside_us(loop):
+            raise Refusal("its products are faster on tensor cores, in launches of their own")
         core = _with_elements(computation, loop)
         largest = max((leaf.size for leaf in loop.shape.arrays()), default=0)
         simple = (Kind.ELEMENTWISE, Kind.REINDEX, Kind.MOVE)
@@ -152,11 +157,16 @@ def _feeds_control(computation: Computation, node: Instruction) -> bool:
     return node is not computation.root and all(user.op in _CONTROL for user in computation.users[node])
 
 
+def _is_free(node: Instruction) -> bool:
+    """Views, and arithmetic on counters. Each kernel that uses one has its own copy."""
+    return node.op in _VIEWS or (node.op.kind is Kind.ELEMENTWISE and node.shape.is_scalar(DType.S32))
+
+
 def _downstream(nodes: Sequence[Instruction]) -> set[Instruction]:
     """Those that are more than views of what comes from outside."""
     found: set[Instruction] = set()
     for node in nodes:
-        if node.op not in _VIEWS or not found.isdisjoint(node.operands):
+        if not _is_free(node) or not found.isdisjoint(node.operands):
             found.add(node)
     return found
 
@@ -173,7 +183,7 @@ def _with_producers(
         is_private = private.issuperset(users) and node is not computation.root
         if node.op is Op.CONSTANT and not is_literal(node):
             continue
-        if node.op in _VIEWS or (is_private and node in allowed):
+        if _is_free(node) or (is_private and node in allowed):
             nodes.add(node)
             private |= {node} if is_private else set()
     return nodes
