@@ -126,6 +126,16 @@ def test_lanes_go_on_together_if_stopping_would_show(function):
     assert "a lane that has finished might still change" in reasons(run(function, (70_001,)))
 
 
+def test_lanes_go_on_together_if_the_number_of_trips_chooses_a_branch():
+    def function(x):
+        state = [Term.constant(False, DType.PRED), abs(x)]
+        is_odd, x = while_(state, lambda _, x: any_of(x > 0), lambda is_odd, x: [~is_odd, (x - 1).where(x > 0, x)])
+        branches = [build.computation("branch", [x.node.shape], lambda y, n=n: (Term(y) + n).node) for n in (1, 2)]
+        return [Term(build.conditional(is_odd.node, [x.node] * 2, branches))]
+
+    assert "a lane that has finished might still change" in reasons(run(function, (70_000,)))
+
+
 @pytest.mark.parametrize(("first_limit", "is_proved"), [(0, True), (2, False)])
 def test_a_carried_flag_must_be_the_condition(first_limit, is_proved):
     def step(going, x):

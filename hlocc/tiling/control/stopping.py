@@ -50,7 +50,8 @@ def prove_stopping(nest: Nest, loop: Repetition, vote: Instruction) -> None:
     deciding = set(post_order([wish], lane.inside))
     after = lane.simplified([x.update for x in loop.state], stopped)
     for x in loop.state:
-        matters = x.current in deciding or x.current in stopped or nest.users[x.final] or x.final in nest.region.outputs
+        is_used = nest.users[x.final] or x.final in (*nest.region.outputs, *nest.conditions)
+        matters = is_used or x.current in deciding or x.current in stopped
         if matters and after[x.update] is not stopped.get(x.current, x.current):
             raise Refusal(f"a lane that has finished might still change '{x.update.name}' while others go on")
 
