@@ -16,6 +16,7 @@ from hlocc.devices import DEVICE_NAMES, default_arch, open_device, tuned_choices
 from hlocc.diagnostics import DeviceError, Error, InputError, InternalError, Source, suggestion
 from hlocc.ir import graph
 from hlocc.ir.attrs import Array
+from hlocc.ir.printer import format_module
 from hlocc.options import Options
 from hlocc.program.executable import Executable
 from hlocc.program.file import format_program, parse_program
@@ -61,7 +62,7 @@ class Module:
 
     @_as_errors
     def __str__(self) -> str:
-        return str(self._graph)
+        return format_module(self._graph)
 
 
 @frozen

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from hlocc.diagnostics import Source
 from hlocc.ir.graph import Module
+from hlocc.ir.printer import format_module
 from hlocc.options import Options
 from hlocc.passes.manager import Observer, Pass, PassRun, run_passes
 from hlocc.program.cache import Outcome, recall, remember
@@ -142,7 +143,7 @@ class Compilation:
 
         texts: dict[str, Callable[[], str]] = {
             "program": lambda: self._outcome.text,
-            "hlo": lambda: str(self.hlo()),
+            "hlo": lambda: format_module(self.hlo()),
             "schedule": lambda: self.kernels.schedules(),
             "llvm": lambda: self.kernels.llvm(),
             "thunks": lambda: format_thunks(self.plan),

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections import defaultdict
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -75,3 +76,17 @@ def test_the_generator_knows_nothing_of_attention():
 def test_private_jax_is_in_one_module():
     private = re.compile(r"jax\._src|(?:import|from) jaxlib|[\"']jaxlib\.")
     assert [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())] == ["private_jax.py"]
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions, and those for annotations, count too."""
+    files = {
+        ".".join(x.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): x for x in PACKAGE.rglob("*.py")
+    }
+    needs = {name: set() for name in files}
+    for name, file in files.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                inner = (f"{node.module}.{alias.name}" for alias in node.names)
+                needs[name] |= {each if each in files else node.module for each in inner} - {name}
+    assert len(list(TopologicalSorter(needs).static_order())) >= len(files)

@@ -10,6 +10,7 @@ import click
 from hlocc.cli.flags import FOLDER, INPUT, compile_flags, device_flag, infeed_flag, inputs_flag, seed_flag, will_write
 from hlocc.cli.terminal import progress, report
 from hlocc.diagnostics import InputError
+from hlocc.ir.printer import format_module
 from hlocc.options import Options
 from hlocc.tools.files import make_folder, write_text
 
@@ -127,5 +128,7 @@ def _write(case: "Case", folder: Path) -> None:
 
     text, arrays = (folder / name for name in REPRODUCER_FILES)
     write_arrays(arrays, case.arrays)
-    write_text(text, str(map_computations(case.module, lambda computation: rebuild(computation, with_own_source))))
+    write_text(
+        text, format_module(map_computations(case.module, lambda computation: rebuild(computation, with_own_source)))
+    )
     report(f"wrote {text} ({instruction_count(case.module):,} instructions) and {arrays}")

@@ -9,6 +9,7 @@ import click
 
 from hlocc.cli.flags import FOLDER, INPUT, compile_flags, sizes_flag, will_write
 from hlocc.cli.terminal import styled, table, warn
+from hlocc.ir.printer import format_module
 from hlocc.options import Options
 from hlocc.tools.files import make_folder, write_text
 
@@ -71,7 +72,7 @@ class _Dump:
 
     def __init__(self, module: "Module", diff: bool, folder: Path | None) -> None:
         self.diff, self.folder = diff, folder
-        self.name, self.text = "00-input", str(module)
+        self.name, self.text = "00-input", format_module(module)
         self.written: set[Path] = set()
         self.rows = [("00", "input", _size(module), "")]
         if folder:
@@ -81,7 +82,7 @@ class _Dump:
 
     def add(self, step: "PassRun") -> None:
         number, milliseconds = f"{len(self.rows):02}", f"{step.seconds * 1000:.1f}"
-        text = str(step.after) if step.changed else self.text
+        text = format_module(step.after) if step.changed else self.text
         self.rows.append(
             (number, step.pass_.name, "unchanged" if text == self.text else _size(step.after), milliseconds)
         )

@@ -156,10 +156,8 @@ class Module:
     def replace(self, **changes: Any) -> "Module":
         return replace(self, **changes)
 
-    def __str__(self) -> str:
-        from hlocc.ir.printer import format_module  # The printer imports this file.
-
-        return format_module(self)
+    def __repr__(self) -> str:
+        return f"<module {self.name}>"
 
 
 def _inputs(node: Instruction) -> tuple[Instruction, ...]:

@@ -11,6 +11,7 @@ from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
+from hlocc.ir.printer import format_module
 from hlocc.lowering.launches import launching
 from hlocc.options import Options
 from hlocc.runtime.cuda.gpus import Gpu
@@ -72,7 +73,7 @@ class Bench:
         has_nan = any(bool((result != result).any()) for result in timing.results)
         compilation.progress(f"timing {file} with XLA")
         try:
-            xla, problem = self._beside_xla(str(compilation.module), arrays, timing, tolerance), None
+            xla, problem = self._beside_xla(format_module(compilation.module), arrays, timing, tolerance), None
         except DeviceError as error:
             xla, problem = None, str(error)
         return Figures(

@@ -8,6 +8,7 @@ from hlocc.compiler import verified_module
 from hlocc.diagnostics import InputError, Source
 from hlocc.ir.attrs import CustomCall
 from hlocc.ir.graph import Module
+from hlocc.ir.printer import format_module
 from hlocc.ir.ranks import Ranks, with_rank_counts
 
 MANUAL_PARTS = ("SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape")  # Of `shard_map`.
@@ -24,7 +25,7 @@ def awaits_partitioning(module: Module) -> bool:
 
 
 def partitioned(module: Module, count: int) -> Module:
-    text = str(module.replace(num_partitions=1))
+    text = format_module(module.replace(num_partitions=1))
     _check_mesh(text, count)
     private_jax.import_jax("the module is not partitioned, and partitioning it")
     try:

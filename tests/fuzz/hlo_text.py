@@ -11,6 +11,7 @@ from hlocc.compiler import Compilation
 from hlocc.diagnostics import CompileError, InputError
 from hlocc.ir.dtypes import DTYPES
 from hlocc.ir.ops import Op
+from hlocc.ir.printer import format_module
 from hlocc.ir.verifier import verify
 from hlocc.options import Options
 from hlocc.program.file import parse_program
@@ -62,8 +63,8 @@ def check(text, rng):
     except InputError as error:
         assert str(error).startswith("mutant.hlo:"), error
         return "refused"
-    printed = str(module)
-    assert str(parse_module(printed, "printed.hlo")) == printed
+    printed = format_module(module)
+    assert format_module(parse_module(printed, "printed.hlo")) == printed
     try:
         verify(module)
         if rng.random() > COMPILED_SHARE:

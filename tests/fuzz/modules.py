@@ -21,6 +21,7 @@ import numpy as np
 
 import hlocc
 from hlocc.compiler import Compilation
+from hlocc.ir.printer import format_module
 from hlocc.lowering.launches import kernel_fusions
 from hlocc.options import Options
 from hlocc.passes.pipeline import OPTIMISING
@@ -83,7 +84,7 @@ def check(case, options):
     """The first stage that goes wrong, if any does. Each starts from printed text, as a user's would."""
     allowed, stage = allowed_results(case), "parsing"
     try:
-        compilation = Compilation(graph_of(str(case.module)), options, verify_each=True)
+        compilation = Compilation(graph_of(format_module(case.module)), options, verify_each=True)
         stages = {
             "reference": lambda: evaluate(compilation.module, case.arrays),
             "optimised": lambda: evaluate(graph_of(str(compilation.hlo())), case.arrays),
@@ -123,7 +124,7 @@ def report(seed, case, options, finding):
     flags = [f"--arch {options.target.arch}", *(f"--disable-pass {name}" for name in options.disabled_passes)]
     flags += ["--deterministic"] * options.deterministic + [f"on {options.target.multiprocessors} multiprocessors"]
     flags += [f"in '{tiles}'" for _, tiles in options.tiles]
-    return f"seed {seed} ({' '.join(flags)}): {finding.kind}\n{finding.detail}\n\n{case.module}"
+    return f"seed {seed} ({' '.join(flags)}): {finding.kind}\n{finding.detail}\n\n{format_module(case.module)}"
 
 
 def tightness(case):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from hlocc.ir.ops import Op
+from hlocc.ir.printer import format_module
 from hlocc.ir.rewrite import map_computations, rebuild
 from hlocc.options import Options
 from hlocc.passes import pipeline
@@ -33,7 +34,7 @@ def test_random_composition_of_products(seed):
 
 def test_a_seed_gives_one_case():
     first, second = generate(3), generate(3)
-    assert str(first.module) == str(second.module)
+    assert format_module(first.module) == format_module(second.module)
     assert [x.tobytes() for x in first.arrays] == [x.tobytes() for x in second.arrays]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from hlocc.compiler import Compilation
+from hlocc.ir.printer import format_module
 from hlocc.options import Options
 from hlocc.reference.evaluator import evaluate
 from hlocc.runtime.executor import Executor
@@ -192,6 +193,6 @@ def test_the_fusions_are_plain_hlo(name):
     """The reference gives the same for them, and so does compiling them again."""
     compilation = compiled(source(name), multiprocessors=16)
     arrays = inputs(compilation, *{"decoding": [(500, 0)], "backward_offset": [-3]}.get(name, []))
-    text = str(compilation.schedule.module)
+    text = format_module(compilation.schedule.module)
     assert_close(evaluate(graph_of(text), arrays), source(name), arrays)
     assert_close(run(compiled(text), arrays), source(name), arrays)

@@ -10,6 +10,7 @@ from hlocc.ir import attrs, build
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Module
 from hlocc.ir.ops import Op
+from hlocc.ir.printer import format_module
 from hlocc.ir.queries import reason_outside
 from hlocc.ir.shapes import Shape
 from hlocc.ir.term import Term
@@ -30,7 +31,7 @@ def run(function, *dims, arrays=None):
         return build.one_or_tuple([x.node for x in function(*map(Term, parameters))])
 
     module = Module("m", build.computation("main", [Shape(DType.S32, x) for x in dims], results))
-    compilation = Compilation(graph_of(str(module)), Options(), verify_each=True)
+    compilation = Compilation(graph_of(format_module(module)), Options(), verify_each=True)
     arrays = arrays or small_integers(module)
     got = hlocc.load(compilation.emit("program")).run(arrays, "sim", sanitize=True)
     for ours, wanted in zip(got, evaluate(module, arrays), strict=True):

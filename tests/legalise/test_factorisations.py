@@ -5,6 +5,7 @@ import pytest
 
 import hlocc
 from hlocc.ir.dtypes import DType
+from hlocc.ir.printer import format_module
 from hlocc.reference.evaluator import evaluate
 from tests.legalise.support import legalised, module_of, shrink_blocks
 
@@ -159,7 +160,7 @@ def evaluated(module, arrays):
 
 
 def simulated(module, arrays):
-    return hlocc.compile(str(module)).run(arrays, device="sim", sanitize=True)
+    return hlocc.compile(format_module(module)).run(arrays, device="sim", sanitize=True)
 
 
 def assert_accurate(*arguments):

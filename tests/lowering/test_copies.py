@@ -6,6 +6,7 @@ import pytest
 import hlocc
 from hlocc.ir import build
 from hlocc.ir.dtypes import DType
+from hlocc.ir.printer import format_module
 from hlocc.program import thunks
 from tests.lowering.support import VECTOR, Lowered, choose, filled, flip, loop, mix, module_of, update
 
@@ -76,7 +77,7 @@ def test_many_small_copies_into_donated_buffers_share_launches(count):
     module = module_of([VECTOR] * count, lambda *arrays: map(flip, arrays), {i: i for i in range(count)})
     assert len(Lowered(module).check().executable.thunks) == count + -(-count // 128)
     arrays = [RAMP.astype(np.int32) + i for i in range(count)]
-    results = hlocc.compile(str(module), passes=()).run(arrays, "sim", sanitize=True)
+    results = hlocc.compile(format_module(module), passes=()).run(arrays, "sim", sanitize=True)
     np.testing.assert_equal(results, [array[::-1] for array in arrays])
 
 

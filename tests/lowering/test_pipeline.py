@@ -7,6 +7,7 @@ import pytest
 
 import hlocc
 from hlocc.compiler import Compilation
+from hlocc.ir.printer import format_module
 from hlocc.options import Options
 from hlocc.program import thunks
 from tests.lowering.test_random import random_module
@@ -45,7 +46,7 @@ def test_random_programs_in_the_simulator(passes):
     for seed in range(12):
         module = random_module(seed)
         arrays = [np.arange(128, dtype=np.int32) * (i + 3) - seed for i in range(len(module.entry.parameters))]
-        program = hlocc.compile(str(module), arch="sm_80", passes=passes)
+        program = hlocc.compile(format_module(module), arch="sm_80", passes=passes)
         np.testing.assert_equal(program.run(arrays, "sim", sanitize=True), program.run(arrays, "reference"))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
+from hlocc.ir.printer import format_module
 from hlocc.ir.verifier import verify
 from hlocc.options import Options
 from hlocc.passes.manager import run_passes
@@ -39,7 +40,7 @@ class Case:
         after = run_passes(before, optimising(options), options, verify_each=True, observe=steps.append)
         assert (after is before) == bool(self.all("UNCHANGED")), after
         assert set(self.names("FIRES")) <= set(sum((step.fired for step in steps), Counter())), after
-        self.check_form(str(after))
+        self.check_form(format_module(after))
         assert_same_meaning(before, after, max(map(float, self.all("TOLERANCE")), default=0))
 
     def check_form(self, text):

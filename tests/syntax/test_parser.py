@@ -8,6 +8,7 @@ import pytest
 from hlocc.ir import attrs
 from hlocc.ir.metadata import op_name, source_location
 from hlocc.ir.ops import Op
+from hlocc.ir.printer import format_module
 from hlocc.ir.shapes import Layout
 from hlocc.ir.verifier import verify
 from hlocc.syntax.parser import parse_module
@@ -106,7 +107,7 @@ def test_comparison_order(order, total):
 
 
 def test_the_one_token_route_and_the_part_by_part_route_agree():
-    assert str(parse_module(TEXT.replace("(x", "( /* no longer plain */ x"))) == str(MODULE)
+    assert format_module(parse_module(TEXT.replace("(x", "( /* no longer plain */ x"))) == format_module(MODULE)
 
 
 def test_a_line_cut_from_a_dump_gets_parameters():
@@ -117,7 +118,7 @@ def test_a_line_cut_from_a_dump_gets_parameters():
 
 def test_a_long_chain():
     lines = ["v0 = f32[] parameter(0)", *(f"v{i + 1} = f32[] negate(v{i})" for i in range(3000))]
-    assert str(parse_module("\n".join(lines))).count("negate") == 3000
+    assert format_module(parse_module("\n".join(lines))).count("negate") == 3000
 
 
 def test_the_collector_is_left_running():
@@ -161,5 +162,5 @@ ENTRY main {{
   ROOT y = f32[] reduce(x, zero){gap}{attributes}
 }}""")
 
-    assert str(parsed("")) == str(parsed(" "))
+    assert format_module(parsed("")) == format_module(parsed(" "))
     assert parsed("").entry.root.calls[0].root.op.spelling == "add"

@@ -11,7 +11,7 @@ from hlocc.ir import build
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Module
 from hlocc.ir.ops import Op
-from hlocc.ir.printer import format_instruction, with_unique_names
+from hlocc.ir.printer import format_instruction, format_module, with_unique_names
 from hlocc.ir.rewrite import rebuild
 from hlocc.ir.shapes import Shape
 from hlocc.syntax.parser import parse_module
@@ -50,7 +50,7 @@ def test_printing_keeps_everything():
         ]
 
     module = parse_module(TEXT)
-    again = parse_module(str(module))
+    again = parse_module(format_module(module))
     assert facts(again) == facts(module)
     assert (again.aliases, again.extras, again.tables) == (module.aliases, module.extras, module.tables)
 
@@ -60,7 +60,7 @@ def test_names_become_legal_and_unique_and_the_entry_keeps_its_own():
     renamed = with_unique_names(module)
     names = [node.name for computation in renamed.computations[::-1] for node in computation.instructions]
     assert names == ["x", "call", "x.2", "x.1", "x.3", "negate", "f32_", "ROOT", "inf", "a__a", "_3_d__", "x.4"]
-    assert str(renamed) == str(module) == str(parse_module(str(module)))
+    assert format_module(renamed) == format_module(module) == format_module(parse_module(format_module(module)))
 
 
 def test_one_instruction():
@@ -73,14 +73,14 @@ def test_the_entry_layout_follows_the_entry():
         "HloModule m, entry_computation_layout={(f32[2,3]{0,1})->f32[2,3]{0,1}}\n"
         "ENTRY e { x = f32[2,3]{0,1} parameter(0) }"
     )
-    assert "entry_computation_layout={(f32[2,3]{0,1})->f32[2,3]{0,1}}" in str(module)
+    assert "entry_computation_layout={(f32[2,3]{0,1})->f32[2,3]{0,1}}" in format_module(module)
     plain = module.replace(entry=rebuild(module.entry, lambda node: node.replace(shape=node.shape.without_layout())))
     assert "{0,1}" not in str(plain)
 
 
 def test_xla_reads_what_is_printed():
     xla = pytest.importorskip("jaxlib._hlo")
-    assert "constant(-0)" in xla.hlo_module_from_text(str(parse_module(TEXT))).to_string()
+    assert "constant(-0)" in xla.hlo_module_from_text(format_module(parse_module(TEXT))).to_string()
     assert "%ROOT = " in xla.hlo_module_from_text(str(awkwardly_named())).to_string()
 
 
@@ -88,5 +88,5 @@ def test_xla_reads_what_is_printed():
 def test_xla_test_modules_print_to_a_fixed_point():
     for text in shared_modules()[::3]:  # The suite's own scorer goes through them all.
         if not re.match(r"f32\[", text):  # One nameless instruction, in XLA's form for fingerprints, is refused.
-            printed = str(parse_module(text))
-            assert str(parse_module(printed)) == printed
+            printed = format_module(parse_module(text))
+            assert format_module(parse_module(printed)) == printed

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from hlocc.diagnostics import InputError
+from hlocc.ir.printer import format_module
 from hlocc.syntax import source
 from hlocc.syntax.parser import parse_module
 
@@ -15,7 +16,7 @@ LOGGED = "".join(f"I0301 10:15:{n:02} {n * 37:5} dump.cc:90] {line}\n" for n, li
 
 
 def parse(data):
-    return str(parse_module(source.read_source(data, "m.hlo"), "m.hlo"))
+    return format_module(parse_module(source.read_source(data, "m.hlo"), "m.hlo"))
 
 
 FORMS = {

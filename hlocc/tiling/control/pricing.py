@@ -25,7 +25,7 @@ from hlocc.tiling.cost import (
 from hlocc.tiling.schedule import Part
 
 ASSUMED_TRIPS = 16  # Of a loop whose count is not known.
-HOST_WAIT_US = 8.0  # For the host to read a condition and launch what follows.
+HOST_WAIT_US = 8.0  # For the host, or a graph's conditional node, to read a condition and launch what follows.
 BARRIER_US = 0.03  # With the trip through shared memory that it orders.
 CACHED_BYTES = 64 * 1024  # Of an array that all members read, and that stays in a multiprocessor's own cache.
 MOST_BLOCKS = 32  # On a multiprocessor.

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 
 from hlocc.ir.graph import Module
+from hlocc.ir.printer import format_module
 from hlocc.passes.manager import PassRun
 from hlocc.support.frozen import frozen
 from hlocc.tools.explain.lineage import Lineage
@@ -46,7 +47,7 @@ class History:
 
 def _lines(module: Module) -> list[Line]:
     lines, heading = [], ""
-    for text in str(module.replace(tables="")).split("\n"):
+    for text in format_module(module.replace(tables="")).split("\n"):
         heading = text if text.endswith(" {") and not text.startswith(" ") else heading
         if text:
             lines.append((heading, text))

@@ -22,12 +22,14 @@ RUNS = ("call by call", "recorded as a graph", "replayed")
 
 def cases(setting: Setting) -> list[Case]:
     samples = [Case(path.stem, partial(_run_sample, path)) for path in sorted(SAMPLES.glob("*.hlo"))]
-    return [*samples, Case("doctor", _describe_machine), Case("bench", _bench)]
+    outside = Case("conditional-nodes", partial(_run_sample, SAMPLES / "branches.hlo", ("fuse-loops",)))
+    return [*samples, outside, Case("doctor", _describe_machine), Case("bench", _bench)]
 
 
-def _run_sample(path: Path) -> None:
+def _run_sample(path: Path, disabled_passes: tuple[str, ...] = ()) -> None:
     module = verified_module(Source(path.name, path.read_text()))
-    program, tolerance = hlocc.compile(path.read_text()), default_tolerance(module, Options())
+    program = hlocc.compile(path.read_text(), disable_passes=disabled_passes)
+    tolerance = default_tolerance(module, Options())
     with program.open("cuda") as run:
         for seed, how in enumerate(RUNS):
             arrays = seeded_inputs(parameter_specs(module), seed)
