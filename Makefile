@@ -34,7 +34,7 @@ fuzz: $(VENV)/.with-dev
 fuzz-inputs: $(VENV)/.with-dev
 	$(BIN)/python -m tests.fuzz.inputs --count 100000
 
-# XLA_PYTHON, if given, is a Python with JAX for CUDA: see docs/compile-time.md.
+# XLA_PYTHON, if given, is a Python with JAX for CUDA: see docs/internals/compile-time.md.
 bench-compile: $(VENV)/.with-sass
 	$(BIN)/python -m benchmarks.compile_time --shared "$(SHARED)" $(if $(XLA_PYTHON),--xla-python "$(XLA_PYTHON)")
 
@@ -44,7 +44,7 @@ gpt2: $(VENV)/.with-gpt2
 gpt2-jax: $(VENV)/.with-gpt2 $(VENV)/.with-jax
 	@$(BIN)/python -m samples.gpt2.generate --jax -- "$$GPT2_PROMPT"
 
-# docs/gpu-kit.md has the FLAGS of both.
+# docs/internals/gpu-kit.md has the FLAGS of both.
 gpu-kit: $(VENV)/.with-dev
 	$(BIN)/python -m scripts.gpu_kit.build build/gpu-kit --shared "$(SHARED)" --machine "$(MACHINE)" $(FLAGS)
 

@@ -1,20 +1,20 @@
-"""Write docs/operations.md from the opcode table: `python -m scripts.write_op_table`."""
+"""Write docs/guide/operations.md from the opcode table: `python -m scripts.write_op_table`."""
 
 from pathlib import Path
 
 from hlocc.ir.dtypes import DType, Family
 from hlocc.ir.ops import Kind, Op
 
-PAGE = Path(__file__).parents[1] / "docs" / "operations.md"
+PAGE = Path(__file__).parents[1] / "docs" / "guide" / "operations.md"
 HOW = {
     Kind.SOURCE: "An argument, constant data, or computed where it is used",
     Kind.ELEMENTWISE: "Scalar code inside any kernel ([numbers](numbers.md))",
     Kind.REINDEX: "Index arithmetic inside any kernel",
     Kind.MOVE: "Index arithmetic and masks inside any kernel; an update is made in place",
-    Kind.REDUCTION: "Folded by one thread or by a block ([kernels](kernels.md))",
-    Kind.CONTRACTION: "On tensor cores, or folded with FMA ([tensor cores](tensor-cores.md))",
-    Kind.ALGORITHM: "A parallel algorithm of its own ([algorithms](algorithms.md))",
-    Kind.COMPOSITE: "Expanded into other operations ([core HLO](core-hlo.md))",
+    Kind.REDUCTION: "Folded by one thread or by a block ([kernels](../internals/kernels.md))",
+    Kind.CONTRACTION: "On tensor cores, or folded with FMA ([tensor cores](../internals/tensor-cores.md))",
+    Kind.ALGORITHM: "A parallel algorithm of its own ([algorithms](../internals/algorithms.md))",
+    Kind.COMPOSITE: "Expanded into other operations ([core HLO](../internals/core-hlo.md))",
     Kind.STRUCTURE: "No launch",
     Kind.CONTROL: "Inlined, or a thunk that the executor steps through",
     Kind.ASYNC: "Made synchronous",
@@ -27,7 +27,7 @@ def page() -> str:
     lines = [
         "# Operations and element types",
         "",
-        "`python -m scripts.write_op_table` writes this page from the opcode table, and a test keeps it current.",
+        "`scripts/write_op_table.py` writes this page from the opcode table.",
         "Old spellings that the parser also reads are in [input](input.md).",
         "",
         "| Opcodes | How they are compiled |",

@@ -84,6 +84,7 @@ def test_a_worked_page(page, tmp_path):
         "$ make clean",  # It exists, but CI does not run it.
         "$ pip install '.[absent]'",
         "$ pip install flax",
+        "$ python samples/jax/absent.py",
     ],
 )
 def test_a_wrong_page_fails(lines, tmp_path):

@@ -1,4 +1,4 @@
-"""The limits on input. Each is far above what real dumps need; docs/input.md lists them."""
+"""The limits on input. Each is far above what real dumps need; docs/guide/input.md lists them."""
 
 MAX_TEXT_BYTES = 1 << 30
 MAX_RANK = 32

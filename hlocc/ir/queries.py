@@ -11,7 +11,7 @@ from hlocc.ir.ops import Kind, Op, ops_of
 COMMUTATIVE = frozenset({Op.ADD, Op.AND, Op.MAXIMUM, Op.MINIMUM, Op.MULHI, Op.MULTIPLY, Op.OR, Op.XOR})
 CUBLAS = "cublas"  # On a fusion that is one call of cuBLASLt.
 UNSCALED = "unscaled"  # Marks an inverse FFT that does not divide by the length.
-SOFTMAX = "softmax"  # Marks an exponential that gives attention's weights, with the freedoms of docs/numbers.md.
+SOFTMAX = "softmax"  # Marks an exponential that gives attention's weights, with the freedoms of docs/guide/numbers.md.
 LOOP = "loop"  # Marks a fusion that runs a loop, and that has been planned as it stands.
 SEED = "seed"  # Marks a fusion that is spelt for its planner, and that the fusion pass may add to.
 

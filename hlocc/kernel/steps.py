@@ -1,4 +1,4 @@
-"""The steps of a kernel. docs/kernel-language.md goes through an example.
+"""The steps of a kernel. docs/internals/kernel-language.md goes through an example.
 
 Steps say only what crosses threads or reaches memory. Any other element is computed on demand, by the thread that needs
 it, and is then known until the enclosing loop trip or branch ends.

@@ -1,6 +1,6 @@
 """The cost model: how long a launch takes, from its bytes, its instructions and its idle multiprocessors.
 
-Fusion, tiles, splitting and `explain` all come to `price`. docs/cost-model.md gives each constant's source.
+Fusion, tiles, splitting and `explain` all come to `price`. docs/internals/cost-model.md gives each constant's source.
 """
 
 import math

@@ -89,7 +89,7 @@ def test_the_keys_of_stats(hlocc):
 
 def test_the_keys_of_explain(hlocc):
     report = json.loads(hlocc("explain", AXPY, "--json").stdout)
-    page = (ROOT / "docs" / "explain.md").read_text().partition("## JSON")[2]
+    page = (ROOT / "docs" / "guide" / "explain.md").read_text().partition("## JSON")[2]
     assert listed("`summary`", page) == set(report["summary"])
     assert listed("`launches`", page) == set(report["launches"][0])
     assert listed("`launches[].kernels`", page) == set(report["launches"][0]["kernels"][0])

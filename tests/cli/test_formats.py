@@ -162,7 +162,7 @@ def test_closed_over_arrays_are_named_as_the_cause(hlocc):
 
 
 def test_the_recipe_keeps_closed_over_arrays(hlocc, jax):
-    recipe = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "input.md").read_text(), re.DOTALL)[1]
+    recipe = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "guide" / "input.md").read_text(), re.DOTALL)[1]
     scope = {"jax": jax, "f": lambda x, y: model(x, y, W), "args": (X, Y)}
     before = jax.config.jax_embedded_constants_max_bytes
     try:

@@ -128,7 +128,7 @@ def test_shell_completion(tmp_path, words, offered):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help_and_is_documented(hlocc, command):
     assert hlocc(command, "--help").stdout.startswith("Usage:")
-    assert f"hlocc {command}" in (ROOT / "docs" / "cli.md").read_text()
+    assert f"hlocc {command}" in (ROOT / "docs" / "guide" / "cli.md").read_text()
 
 
 def test_doctor_names_the_cache(hlocc, monkeypatch, tmp_path):

@@ -1,7 +1,7 @@
 """Every result that the rules for numbers allow, as an interval for each element.
 
 An operation that rounds as written maps points to points, so most elements must match to the bit. Intervals open
-only where docs/numbers.md gives freedom: at a math function, a sum that is not exact in every order, or a TF32
+only where docs/guide/numbers.md gives freedom: at a math function, a sum that is not exact in every order, or a TF32
 operand. An element that no interval describes, such as a comparison that could go either way, is `free`.
 
 One demand goes beyond those rules: a reduce, dot or convolution must keep its sum in f32 at least.

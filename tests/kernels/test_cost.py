@@ -38,7 +38,7 @@ def test_no_product_is_priced_above_a_larger_one(arch, growing):
 
 @pytest.mark.parametrize(("size", "published_us"), [(4096, 190), (6144, 626), (8192, 1378)])
 def test_large_products_are_priced_near_cublas(size, published_us):
-    """docs/cost-model.md has the sources."""
+    """docs/internals/cost-model.md has the sources."""
     assert 0.95 < price(size, size, size) / published_us < 1.1
 
 

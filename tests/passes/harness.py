@@ -1,4 +1,4 @@
-"""Reads and checks pass tests that are HLO files. docs/passes.md lists the directives."""
+"""Reads and checks pass tests that are HLO files. docs/internals/passes.md lists the directives."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The math functions keep to the bounds that docs/numbers.md gives."""
+"""The math functions keep to the bounds that docs/guide/numbers.md gives."""
 
 import math
 import re
@@ -20,7 +20,7 @@ INF, NAN = math.inf, math.nan
 
 
 def documented_bound(op, dtype):
-    [row] = re.findall(rf"^\| `{op}` \|(.*)\|$", (ROOT / "docs/numbers.md").read_text(), re.MULTILINE)
+    [row] = re.findall(rf"^\| `{op}` \|(.*)\|$", (ROOT / "docs/guide/numbers.md").read_text(), re.MULTILINE)
     return float(row.split("|")[COLUMNS.index(dtype)])
 
 

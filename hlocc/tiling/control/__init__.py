@@ -1,1 +1,1 @@
-"""Kernels that run loops and conditionals. docs/loops.md says how they are planned."""
+"""Kernels that run loops and conditionals. docs/internals/loops.md says how they are planned."""

@@ -5,7 +5,7 @@ from functools import partial
 from scripts.gpu_kit.cases import Step
 from scripts.gpu_kit.steps import collectives, gpt2, jax_back_end, smoke, suites, tests, workloads, yardsticks
 
-CONFORMANCE_NEED = 0.995  # docs/performance.md has the cases that are not right in the simulator either.
+CONFORMANCE_NEED = 0.995  # docs/internals/performance.md has the cases that are not right in the simulator either.
 
 STEPS = (
     Step("smoke", smoke.cases, rehearsed=8),

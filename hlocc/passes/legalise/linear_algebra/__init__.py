@@ -1,1 +1,1 @@
-"""Dense linear algebra in core HLO. docs/linear-algebra.md has the methods."""
+"""Dense linear algebra in core HLO. docs/guide/linear-algebra.md has the methods."""
