@@ -1,4 +1,4 @@
-"""What compiling costs, against the aims in docs/internals/compile-time.md. No GPU is involved.
+"""What compiling costs, for docs/internals/compile-time.md. No GPU is involved.
 
     python -m benchmarks.compile_time [--xla-python PYTHON] [SECTION...]
 

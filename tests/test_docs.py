@@ -16,15 +16,18 @@ from pathlib import Path
 
 import pytest
 
+from hlocc.tools.launcher import find_launcher
 from tests.docs import stand_ins
-from tests.docs.pages import PAGES, blocks_of, commands_of, read
+from tests.docs.pages import GUIDE, PAGES, blocks_of, commands_of, read
 from tests.support import ROOT
 
 TIME = re.compile(r"\b\d[\d.,]* (?:us|ms)\b")
 SEPARATOR = "\x1e"
-NEEDING_A_GPU = {"gpu", "ship", "tuning"}
+NEEDING_A_GPU = {"api", "gpu", "ship", "tuning"}
 PREAMBLES = {"input": "import jax\nf, args = jax.nn.relu, [1.0]\n"}  # What the reader is taken to have.
-WORKED_PAGES = [page for page in PAGES if commands_of(read(page))]
+WORKED_PAGES = [
+    page for page in PAGES if commands_of(read(page)) or (page in GUIDE and blocks_of(read(page), "python"))
+]
 
 
 def first_missing(shown, printed):
@@ -69,6 +72,8 @@ def check_page(text, folder, environment=os.environ, preamble=""):
 def test_a_worked_page(page, tmp_path):
     if page.stem == "README" and not (ROOT / ".ci").is_dir():
         pytest.skip("this copy of the project, like the GPU kit's, lacks .ci/run")
+    if page.stem == "distributed" and not find_launcher():
+        pytest.skip("mpi4py and MPICH are absent (the extra 'distributed')")
     environment = stand_ins.with_a_gpu(tmp_path) if page.stem in NEEDING_A_GPU else os.environ
     check_page(read(page), tmp_path, environment, PREAMBLES.get(page.stem, ""))
 
@@ -84,7 +89,6 @@ def test_a_worked_page(page, tmp_path):
         "$ make clean",  # It exists, but CI does not run it.
         "$ pip install '.[absent]'",
         "$ pip install flax",
-        "$ python samples/jax/absent.py",
     ],
 )
 def test_a_wrong_page_fails(lines, tmp_path):

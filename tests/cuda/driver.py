@@ -1,5 +1,12 @@
 """The stand-in driver's functions: the simulator does the work, under the rules that the driver API documents.
 
+It refuses a call before `cuInit` or without a context, a stale handle, PTX that its GPU cannot run, a copy past an
+allocation, a grid or block past its limits, shared memory with no opt-in, and a misaligned or invalid tensor map. A
+kernel's fault surfaces at the next call and sticks to the process. A capture is spoilt by an allocation, a blocking
+copy or a wait, and an event has no time before a wait. Its clock counts bytes copied and instructions simulated.
+
+A test gets it from the `driver` fixture, which skips where a real driver is installed.
+
 To add a function, write a method of its name (without `_v2`) and give `@exported` its C parameter types.
 """
 

@@ -12,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 import hlocc
+import tests.cuda.driver  # noqa: F401 (It fills EXPORTS, which the manual's tests read without any conftest.)
 from hlocc.cli import main
 from hlocc.compiler import Compilation
 from hlocc.options import Options

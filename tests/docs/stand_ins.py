@@ -2,8 +2,6 @@
 
 - `make` only plans, and takes only targets that .ci/run makes in earnest.
 - `pip install` takes only this project, with extras that CI has installed as parts of `dev`.
-- `python samples/jax/...` runs where the sample's packages are installed. Elsewhere it is only compiled. It must be
-  one that the GPU kit runs.
 - `cc ... -lcuda` links against the stand-in driver. That lives in Python, so Python calls the program's `main`.
 """
 
@@ -20,12 +18,10 @@ from pathlib import Path
 
 import pytest
 
-from scripts.gpu_kit.steps.jax_back_end import SAMPLES
 from tests.support import ROOT
 
 _CALL = f"PYTHONPATH={shlex.quote(str(ROOT))} {shlex.quote(sys.executable)} -m {__spec__.name}"
 FUNCTIONS = "".join(f'{name}() {{ {_CALL} {name} "$@"; }}\n' for name in ("make", "pip", "cc"))
-FUNCTIONS += f'python() {{ case $1 in samples/jax/*) {_CALL} sample "$@";; *) command python "$@";; esac; }}'
 
 
 def with_a_gpu(folder):
@@ -50,12 +46,6 @@ def pip(verb, requirement):
     assert verb == "install" and wanted and set(wanted[1].split(",")) <= set(in_ci) & set(extras)
 
 
-def sample(path):
-    if all(map(find_spec, SAMPLES[Path(path).stem])):
-        return subprocess.run([sys.executable, path]).returncode
-    compile(Path(path).read_text(), path, "exec")
-
-
 def cc(*words):
     from tests.cuda.test_c_export import FORWARDER
 
@@ -78,4 +68,4 @@ def start(*words):
 
 
 if __name__ == "__main__":
-    sys.exit({"make": make, "pip": pip, "sample": sample, "cc": cc, "start": start}[sys.argv[1]](*sys.argv[2:]))
+    sys.exit({"make": make, "pip": pip, "cc": cc, "start": start}[sys.argv[1]](*sys.argv[2:]))

@@ -1,4 +1,18 @@
-"""Reads and checks pass tests that are HLO files. docs/internals/passes.md lists the directives."""
+"""Reads and checks pass tests that are HLO files, with directives in comments.
+
+    // PASSES: a,b          The passes to run. The module is verified after each.
+    // OPTIONS: fast_math   Options to switch on.
+    // FIRES: rule, rule    These rules must apply.
+    // UNCHANGED            The passes must change nothing, as on a near miss. Without it they must change something.
+    // CHECK: text          The result has this text, after that of the previous CHECK. `...` is anything within a line.
+    // CHECK-NOT: text      The result has it nowhere.
+    // CHECK-COUNT: 2 text  The result has it so many times.
+    // TOLERANCE: 1e-6      Results may differ by this fraction of the largest.
+
+The reference evaluator then runs the module before and after on random inputs. Without a tolerance the inputs include
+NaN, infinities and both zeros, and results and outfeeds must agree exactly. test_random_graphs.py asks the same of
+random graphs, with the passes in random order.
+"""
 
 import re
 from collections import Counter

@@ -1,4 +1,8 @@
-"""The GPU's engine: NCCL on a stream of its own, tied to the default stream by events. The host only carries ids."""
+"""The GPU's engine: NCCL on a stream of its own, tied to the default stream by events. The host only carries ids.
+
+There is a communicator for each set of groups and for each channel of `send`. The calls of one thunk form one NCCL
+group, every rank issues thunks in one order, and no call is in place.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
