@@ -1,26 +1,46 @@
-"""Applies a scatter's updates: plainly, atomically, or run by run."""
+"""Applies a scatter's updates: plainly, atomically, through a block's bins, or run by run."""
 
-from functools import reduce
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial, reduce
 from operator import and_, itemgetter
 
+from hlocc.codegen.atomics import Atomic, emit_atomics
 from hlocc.codegen.builder import Value
-from hlocc.codegen.folds import Values, call
+from hlocc.codegen.folds import Values, call, shuffle
 from hlocc.codegen.indices import choose
 from hlocc.codegen.kernel import Kernel
-from hlocc.codegen.memory import Address, load, predicated, store
-from hlocc.codegen.scalar.convert import unpack
-from hlocc.codegen.tile import Tile, each, points, registers
-from hlocc.index.expr import ZERO, Expr, Index
+from hlocc.codegen.memory import Address, Addressable, barrier, load, store
+from hlocc.codegen.scalar.convert import convert
+from hlocc.codegen.scalar.elementwise import apply
+from hlocc.codegen.tile import Tile, each, points
+from hlocc.index.digits import ceil_div, hardware_digits, loop_digit, register_digit
+from hlocc.index.expr import ZERO, Expr, Index, Level
+from hlocc.index.folds import Axis, identity
 from hlocc.index.scatters import ScatterOperands
-from hlocc.ir.dtypes import DType
+from hlocc.ir.dtypes import DType, integer_type
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import reducer_op
-from hlocc.tiling.scatters import ATOMICS, Method, Update
+from hlocc.tiling.scatters import Bins, Method, Spread, Update
+
+
+@dataclass
+class _Row:
+    """A thread's part of one row of the updates."""
+
+    destination: Value  # -1 if it has none.
+    address: Address
+    values: list[Value]
+    is_due: Value  # Whether it is this row that takes them to memory.
 
 
 def emit_update(k: Kernel, step: Update) -> None:
-    if step.method is Method.ATOMIC:
-        _apply_atomically(k, step)
+    if step.bins:
+        _apply_through_bins(k, step, step.bins)
+    elif step.method is Method.ATOMIC:
+        (write,) = step.writes.values()
+        _apply_atomically(k, step, k.outputs[write.output], write.offset)
     elif step.method is Method.UNIQUE:
         _store(k, step, _combined(k, step, _targets(k, step), step.at))
     else:
@@ -44,21 +64,79 @@ def _store(k: Kernel, step: Update, values: Tile[Values]) -> None:
         store(k.indices, k.outputs[write.output], write.offset, each(itemgetter(position), values), write.value.guards)
 
 
-def _apply_atomically(k: Kernel, step: Update) -> None:
-    (write,), op = step.writes.values(), reducer_op(step.node.calls[0])
-    assert op
-    updates, buffer = k.read(step.node.operands[-1], step.at), k.outputs[write.output]
-    dtype = buffer.dtype.real
-    if dtype.is_float:
-        suffix = f"noftz.{dtype}" if dtype.bits == 16 else str(dtype)
-    else:
-        suffix = {Op.ADD: f"u{dtype.bits}", Op.MINIMUM: str(dtype), Op.MAXIMUM: str(dtype)}.get(op, f"b{dtype.bits}")
-    for point in points(registers([*step.at, *write.value.guards])):
-        if (condition := k.indices.holds(write.value.guards, point)) is not False:
-            address, value = buffer.address(k.indices, write.offset, point), updates[point]
-            for i, part in enumerate(unpack(value) if value.dtype.is_complex else [value]):
-                place = Address(address.register, address.immediate + i * dtype.bytes).text(0)
-                predicated(condition, f"red.global.{ATOMICS[op]}.{suffix} {place}, $1;", [], address.register, part)
+def _apply_atomically(k: Kernel, step: Update, buffer: Addressable, offset: Expr) -> None:
+    """Of neighbouring rows that meet, only the last goes to memory, with the total of them all."""
+    spread, (write,), op = step.spread, step.writes.values(), _operation(step)
+    updates = each(partial(convert, dtype=buffer.dtype), k.read(step.node.operands[-1], step.at))
+    atomics = []
+    for apart in range(spread.apart.size):
+        rows: list[_Row] = []
+        for together in range(spread.together.size):
+            point = {spread.apart: apart, spread.together: together}
+            is_valid = k.builder.constant(True, DType.PRED) & k.indices.holds(write.value.guards, point)
+            destination = is_valid.select(k.indices.value(write.offset, point), -1)
+            values = [updates[{**point, spread.vector: i}] for i in range(spread.vector.size)]
+            if rows:
+                meets = destination.eq(rows[-1].destination)
+                values = _joined(op, meets, rows[-1].values, values)
+                rows[-1].is_due &= ~meets
+            rows.append(_Row(destination, buffer.address(k.indices, offset, point), values, is_valid))
+        if step.joins_lanes:
+            _join_lanes(k, op, spread, rows[-1])
+        atomics += [Atomic(row.is_due, row.address, row.values) for row in rows]
+    emit_atomics(op, buffer.space, atomics)
+
+
+def _operation(step: Update) -> Op:
+    op = reducer_op(step.node.calls[0])
+    assert op, "only plain operations have atomics"
+    return op
+
+
+def _joined(op: Op, meets: Value, earlier: list[Value], later: list[Value]) -> list[Value]:
+    return [meets.select(apply(op, a, b), b) for a, b in zip(earlier, later)]
+
+
+def _join_lanes(k: Kernel, op: Op, spread: Spread, row: _Row) -> None:
+    """A segmented scan of each thread's last row. It is right whether or not the ids are sorted."""
+    stride, count = spread.row.stride, spread.rows_in_warp
+    place = k.indices.value(spread.row.expr % count, {})
+    row.is_due &= place.eq(count - 1) | shuffle(row.destination, "down", stride).ne(row.destination)
+    reaches_back = (place > 0) & shuffle(row.destination, "up", stride).eq(row.destination)
+    for level in range(count.bit_length() - 1):
+        earlier = [shuffle(value, "up", stride << level) for value in row.values]
+        row.values = _joined(op, reaches_back, earlier, row.values)
+        reaches_back &= shuffle(reaches_back, "up", stride << level)
+
+
+def _apply_through_bins(k: Kernel, step: Update, bins: Bins) -> None:
+    spread, (write,), op = step.spread, step.writes.values(), _operation(step)
+    shared, output, neutral = k.shared.buffer(bins.buffer), k.outputs[write.output], identity(step.node)
+    assert neutral is not None
+    empty = k.builder.constant(neutral, shared.dtype)
+    with _each_of(k, bins.buffer.size) as slot:
+        store(k.indices, shared, slot, Tile((), [empty]), slot.guards)
+    barrier(k.builder)
+    with k.indices.each(spread.sweep):
+        own_bin = write.offset - spread.batch.expr * bins.size
+        _apply_atomically(k, step, shared, own_bin * bins.copies + spread.row.expr % bins.copies)
+    barrier(k.builder)
+    with _each_of(k, bins.size) as position:
+        copies = load(
+            k.indices, shared, position * bins.copies + register_digit("copy", bins.copies).expr, position.guards
+        )
+        total, bits = reduce(partial(apply, op), copies.values), integer_type(shared.dtype.bits, signed=False)
+        is_due = total.bitcast(bits).ne(empty.bitcast(bits)) & k.indices.holds(position.guards, {})
+        address = output.address(k.indices, spread.batch.expr * bins.size + position, {})
+        emit_atomics(op, output.space, [Atomic(is_due, address, [convert(total, output.dtype)])])
+
+
+@contextmanager
+def _each_of(k: Kernel, count: int) -> Iterator[Expr]:
+    """The block's threads go through so many positions."""
+    turn = loop_digit("turn", ceil_div(count, k.threads))
+    with k.indices.each(turn):
+        yield Axis((turn, *hardware_digits(Level.THREAD, thread=k.threads)), count).position
 
 
 def _apply_run(k: Kernel, step: Update) -> None:

@@ -1,5 +1,6 @@
 """Where each element of a scatter's updates goes."""
 
+import math
 from typing import NamedTuple
 
 from hlocc.index.expr import ZERO, Index, Lookup
@@ -29,6 +30,21 @@ def window_dims(node: Instruction) -> dict[int, int]:
 def window_sizes(node: Instruction) -> list[int]:
     window, dims = window_dims(node), node.operands[-1].shape.dims
     return [dims[window[d]] if d in window else 1 for d in range(node.operands[0].shape.rank)]
+
+
+def row_length(node: Instruction) -> int:
+    """How many neighbouring elements of the updates share their indices."""
+    dims, window = node.operands[-1].shape.dims, node.attrs_as(Scatter).update_window_dims
+    return math.prod(dims[max((d + 1 for d in range(len(dims)) if d not in window), default=0) :])
+
+
+def leading_batch(node: Instruction) -> int:
+    """The size of the batching dimensions that come first in both the targets and the updates, as under `vmap`."""
+    numbers, count = node.attrs_as(Scatter), 0
+    pairs = list(zip(numbers.input_batching_dims, numbers.scatter_indices_batching_dims))
+    while (count, count) in pairs and count < numbers.index_vector_dim and count not in numbers.update_window_dims:
+        count += 1
+    return math.prod(node.operands[0].shape.dims[:count])
 
 
 def scattered_index(node: Instruction, at: Index) -> Index:

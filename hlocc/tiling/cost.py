@@ -41,6 +41,7 @@ SCHEDULERS = 4  # Of a multiprocessor, each with a tensor core.
 SPILL_SLOWDOWN = 4  # Of a part that has fewer registers than it needs, because another wants larger blocks.
 BASE_REGISTERS = 32  # Of a thread, for addresses and for what it computes.
 SECTOR_BYTES = 32
+ATOMIC_US = 0.002  # Between two atomic updates of one sector.
 CACHED_WASTE = 4  # Strided accesses cost at most this many times their bytes, since neighbours hit the cache.
 
 INSTRUCTIONS = {
@@ -136,7 +137,7 @@ def estimate(region: Region, schedule: Schedule, target: Target) -> Estimate:
             block_bytes = max(block_bytes, _typical_demand(part.tiling)[1])  # Most blocks have whole tiles.
             works.append(_product_work(part.tiling, target, device_bytes, block_bytes, instructions * threads))
             continue
-        waiting_us = iterations * LOAD_LATENCY_US + instructions * DEPENDENT_INSTRUCTION_US
+        waiting_us = iterations * LOAD_LATENCY_US + instructions * DEPENDENT_INSTRUCTION_US + part.serial_us
         cache_us, arithmetic_us = cache_time(block_bytes, target), _issue_time(instructions * part.threads, target)
         waves, memory_us = part.blocks / target.multiprocessors, device_bytes / target.bytes_per_us
         works.append(Work(waves, memory_us, waiting_us, cache_us, arithmetic_us, crowding=crowding))
@@ -151,6 +152,12 @@ def ideal_us(size: float, computing_us: float, target: Target) -> float:
 def cache_time(size: float, target: Target, speedup: float = L2_SPEEDUP) -> float:
     """For one multiprocessor to move so many bytes through L2."""
     return size * target.multiprocessors / (speedup * target.bytes_per_us)
+
+
+def atomics_time(sectors: float, target_bytes: int, target: Target) -> float:
+    """For L2 to read and write so many sectors, or for the queue at one sector, if they fall evenly on the array."""
+    queue_us = sectors / ceil_div(target_bytes, SECTOR_BYTES) * ATOMIC_US
+    return max(queue_us, cache_time(2 * sectors * SECTOR_BYTES / target.multiprocessors, target))
 
 
 def _issue_time(instructions: float, target: Target) -> float:

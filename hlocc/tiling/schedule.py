@@ -31,6 +31,7 @@ class Part:
     tiling: Tiling | None = None  # If it uses tensor cores.
     instructions: int = 0  # What each thread executes that `reads` does not show.
     resident: int | None = None  # If given, at most so many blocks are launched, and its steps loop over the rest.
+    serial_us: float = 0  # Of updates that wait for each other, which `reads` does not show either.
 
     @property
     def grid(self) -> int:

@@ -31,6 +31,7 @@ REDUCERS = "".join(
 class Outcome:
     compilation: Compilation
     arrays: list
+    results: list | None = None
 
     @cached_property
     def profiles(self):
@@ -84,4 +85,4 @@ def check(body, *, arrays=None, rtol=0.0, **options):
     for got, want in zip(results, evaluate(compilation.module, arrays), strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         np.testing.assert_allclose(got.astype(np.complex128), want.astype(np.complex128), rtol=rtol, atol=rtol)
-    return Outcome(compilation, arrays)
+    return Outcome(compilation, arrays, results)

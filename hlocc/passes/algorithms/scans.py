@@ -44,7 +44,7 @@ def scan(node: Instruction, target: Target) -> Instruction:
     if types != [x.dtype for x in inputs] * 5:
         return scan_as_loop(node)
     join = build.extracted(step.name, step.parameters, build.one_or_tuple(carries))
-    scanner = _Scanner(join, axis, how.is_reverse)
+    scanner = Scanner(join, axis, how.is_reverse)
     results = prefixes = scanner.scan(inputs, initial, target)
     if outputs != carries:
         arguments = [x.node for x in (*inputs, *map(scanner.shifted, prefixes, initial))]
@@ -64,7 +64,7 @@ def cumulative_window(node: Instruction, target: Target) -> Instruction | None:
     initial = [Term(x).broadcast(dims[:axis] + dims[axis + 1 :]) for x in initial_values(node)]
     count = len(initial)
     join = build.extracted(reducer.name, reducer.parameters[count:] + reducer.parameters[:count], reducer.root)
-    prefixes = _Scanner(join, axis, dim.pad_high > 0).scan([Term(x) for x in node.operands[:count]], initial, target)
+    prefixes = Scanner(join, axis, dim.pad_high > 0).scan([Term(x) for x in node.operands[:count]], initial, target)
     return packed_like(node.shape, [x.node for x in prefixes])
 
 
@@ -87,7 +87,7 @@ def _on_scalars(body: Computation) -> Computation | None:
 
 
 @frozen
-class _Scanner:
+class Scanner:
     join: Computation  # Of scalars: the elements, then the carries.
     axis: int
     is_reverse: bool

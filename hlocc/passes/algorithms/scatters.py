@@ -1,7 +1,9 @@
 """Scatters whose updates may meet, and cannot be applied atomically, get their updates sorted by destination."""
 
 import math
+from dataclasses import replace
 
+from hlocc.index.folds import accumulator_types
 from hlocc.index.scatters import ScatterOperands, window_dims, window_sizes
 from hlocc.ir import build
 from hlocc.ir.attrs import Scatter
@@ -9,15 +11,20 @@ from hlocc.ir.dimensions import is_rising
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction, Module
 from hlocc.ir.ops import Op
-from hlocc.ir.queries import scalar_constant
+from hlocc.ir.queries import reducer_op, scalar_constant
 from hlocc.ir.rewrite import map_computations, rebuild, runs_launches
 from hlocc.ir.shapes import Shape
-from hlocc.ir.term import Term, stack
+from hlocc.ir.term import Term, concatenate, stack
 from hlocc.options import Options
+from hlocc.passes.algorithms.scans import Scanner
 from hlocc.passes.fusion.groups import is_fusable
 from hlocc.passes.legalise.mapping import map_elements
 from hlocc.passes.manager import Pass, note_fired
-from hlocc.tiling.scatters import unsorted_method
+from hlocc.target import Target
+from hlocc.tiling.cost import ideal_us
+from hlocc.tiling.scatters import is_in_runs, serial_run_us, unsorted_method
+
+SCAN_LAUNCHES = 4  # Of a long scan, with what finds the runs.
 
 
 def prepare_scatters(module: Module, options: Options) -> Module:
@@ -25,13 +32,18 @@ def prepare_scatters(module: Module, options: Options) -> Module:
         if node.op is not Op.SCATTER or not is_fusable(node):
             return None
         if _is_one_hot(node):
-            rule = one_hot_to_select
-        elif unsorted_method(node, options) is None:
-            rule = sort_updates
-        else:
+            note_fired("one_hot_to_select")
+            return build.inherit(one_hot_to_select(node), node)
+        if unsorted_method(node, options):
             return None
-        note_fired(rule.__name__)
-        return build.inherit(rule(node), node)
+        prepared = node
+        if not is_in_runs(node):
+            note_fired("sort_updates")
+            prepared = sort_updates(node)
+        if _has_long_runs(prepared, options.target):
+            note_fired("scan_runs")
+            prepared = scan_runs(prepared, options.target)
+        return None if prepared is node else build.inherit(prepared, node)
 
     return map_computations(module, lambda computation: rebuild(computation, prepare), runs_launches)
 
@@ -118,6 +130,34 @@ def sort_updates(node: Instruction) -> Instruction:
     inserted = tuple(d for d in range(len(dims)) if d in indexed or d not in window)
     in_runs = Scatter(tuple(range(1, len(kept) + 1)), inserted, tuple(indexed), 1, indices_are_sorted=True)
     return build.scatter(targets, vectors.node, rows, in_runs, node.calls[0])
+
+
+def _has_long_runs(node: Instruction, target: Target) -> bool:
+    """Whether a thread would take longer over its run than a scan takes over all, and the updates may be regrouped."""
+    scan_us = SCAN_LAUNCHES * ideal_us(2 * node.operands[-1].shape.bytes, 0, target)
+    return reducer_op(node.calls[0]) is not None and serial_run_us(node) > scan_us
+
+
+def scan_runs(node: Instruction, target: Target) -> Instruction:
+    """A scatter in runs, as a segmented scan and a scatter of each run's last row. The order is the same every time."""
+    (result,), indices, (updates,) = ScatterOperands.of(node)
+    op, vectors, rows = reducer_op(node.calls[0]), Term(indices).to(DType.S64), updates.shape.dims[0]
+    assert op
+    dtype = accumulator_types(node)[0]
+
+    def join(starts: Instruction, value: Instruction, started: Instruction, total: Instruction) -> Instruction:
+        total = build.select(starts, value, build.elementwise(op, total, value))
+        return build.tuple_([build.elementwise(Op.OR, starts, started), total])
+
+    differs = (~vectors.slice(0, 1, rows).equals(vectors.slice(0, 0, rows - 1))).reduce(Op.OR, False, [1])
+    edge = differs.lift(True).broadcast([1])
+    starts, ends = concatenate([edge, differs], 0), concatenate([differs, edge], 0)
+    inputs = [starts.broadcast(updates.shape.dims, [0]), Term(updates).to(dtype)]
+    scanner = Scanner(build.computation("within_run", [Shape(DType.PRED), Shape(dtype)] * 2, join), 0, False)
+    _, totals = scanner.scan(inputs, [x.lift(0).broadcast(x.dims[1:]) for x in inputs], target)
+    last_rows = vectors.where(ends.broadcast(vectors.dims, [0]), -1)
+    numbers = replace(node.attrs_as(Scatter), indices_are_sorted=False, unique_indices=True)
+    return build.scatter([result], last_rows.node, [totals.to(updates.shape.dtype).node], numbers, node.calls[0])
 
 
 PREPARE_SCATTERS = Pass("prepare-scatters", prepare_scatters, "Sorts the updates of scatters that cannot use atomics.")

@@ -240,13 +240,21 @@ def _prepare(node: Instruction) -> Instruction | None:
 
 
 def _with_own_targets(scatter: Instruction) -> Instruction:
-    """A scatter works in place, so each target must be in memory, and be none of its other operands."""
+    """A scatter works in place, so each target must be in memory, and be none of its other operands.
+
+    Nor should they come from it through larger arrays, which would then have to be stored, as in `x.at[i].add(x[j])`.
+    """
     operands = list(scatter.operands)
+
+    def fused_operands(x: Instruction) -> Sequence[Instruction]:
+        is_large = (x.op is Op.GATHER or x.op.kind is Kind.ELEMENTWISE) and x.shape.size > operands[0].shape.size
+        return x.operands if is_large or is_view(x) else ()
+
     for i in range(len(operands) // 2):
         target = operands[i]
         while target.op is Op.RESHAPE:
             target = target.operands[0]
-        others = post_order(operands[:i] + operands[i + 1 :], lambda x: x.operands if is_view(x) else ())
+        others = post_order(operands[:i] + operands[i + 1 :], fused_operands)
         if is_view(target) or target in others:
             operands[i] = build.inherit(build.elementwise(Op.COPY, operands[i]), target)
     return scatter if tuple(operands) == scatter.operands else scatter.replace(operands=tuple(operands))
