@@ -87,7 +87,7 @@ def check(case, options):
         compilation = Compilation(graph_of(format_module(case.module)), options, verify_each=True)
         stages = {
             "reference": lambda: evaluate(compilation.module, case.arrays),
-            "optimised": lambda: evaluate(graph_of(str(compilation.hlo())), case.arrays),
+            "optimised": lambda: evaluate(graph_of(format_module(compilation.hlo())), case.arrays),
             "simulated": lambda: hlocc.load(compilation.emit("program")).run(case.arrays, "sim", sanitize=True),
         }
         for stage, results in stages.items():

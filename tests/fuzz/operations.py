@@ -313,6 +313,25 @@ def scatter(s, x):
     return build.scatter([x], indices, [updates], how, build.reducer(combiner(s, dtype)[0], dtype))
 
 
+def segments(s, x):
+    """Many rows into few, as `segment_sum` has them: perhaps gathered, under `vmap`, or with sorted ids."""
+    dtype, batch = common(s, x).shape.dtype, s.pick((), (), (), (2,), (3,))
+    width = s.pick((), (), (1,), (3,), (8,), (2, 4), (40,))
+    bins, first = s.pick(1, 2, 5, 33, 300), len(batch)
+    count = s.between(2, max(s.limit // math.prod(batch + width), 2))
+    generator = np.random.default_rng(s.random.getrandbits(32))
+    ids, is_sorted = generator.integers(-1, bins + 1, (*batch, count, 1)), s.chance(0.5)
+    target = s.like(dtype, (*batch, bins, *width))
+    if s.chance(0.3):
+        updates = build.take(target, s.given(generator.integers(0, bins, count), DType.S32), first)
+    else:
+        updates = s.like(dtype, (*batch, count, *width))
+    window, batching = tuple(range(first + 1, updates.shape.rank)), tuple(range(first))
+    how = attrs.Scatter(window, (first,), (first,), first + 1, batching, batching, is_sorted and s.chance(0.7))
+    indices = s.given(np.sort(ids, first) if is_sorted else ids, DType.S32)
+    return build.scatter([target], indices, [updates], how, build.reducer(combiner(s, dtype)[0], dtype))
+
+
 def sort(s, x):
     x, axis, direction = common(s, x), axis_of(s, x), s.pick("LT", "GT")
     operands = [x, *(s.like(s.dtype(), x.shape.dims) for _ in range(s.between(0, 2)))]
@@ -392,7 +411,7 @@ def convolution(s, x):
 
 ELEMENTWISE = {arithmetic: 12, math_function: 3, conversion: 4, selection: 3}
 MOVEMENT = {transpose: 4, reshape: 4, broadcast: 3, slice_: 3, reverse: 1, pad: 2, concatenate: 2, bitcast: 1}
-INDEXING = {dynamic_slice: 2, dynamic_update_slice: 3, gather: 2, scatter: 2}
+INDEXING = {dynamic_slice: 2, dynamic_update_slice: 3, gather: 2, scatter: 2, segments: 1}
 REDUCING = {reduce: 6, normalise: 3, argmax: 1, reduce_window: 2}
 ALGORITHMS = {scan: 2, sort: 2, top_k: 1, select_and_scatter: 1}
 CONTRACTING = {dot: 4, matmul: 3, convolution: 3}
