@@ -160,7 +160,7 @@ def test_a_wrong_schedule(hlocc, monkeypatch):
 
     monkeypatch.setattr(emit._Emitter, "_loop", one_trip_short)
     monkeypatch.setattr("hlocc.tools.check.locating.RUNS_TRIED", 4)
-    shown = hlocc(*written(LOOP, 2.5), status=1).stdout
+    shown = hlocc(*written(LOOP, 2.5), "--disable-pass", "fuse-loops", status=1).stdout
     assert "while 'w' departs" in shown and "the schedule" in shown
 
 

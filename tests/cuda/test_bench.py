@@ -51,7 +51,8 @@ def test_every_timed_run_is_a_graph_on_a_cold_cache(hlocc, driver):
 def test_loops_and_library_calls_are_counted(hlocc, cublas, tmp_path):
     cublas.microseconds = 8
     (tmp_path / "loop.hlo").write_text(LOOP.replace("TRIPS", "41"))
-    loop, dense = json.loads(hlocc("bench", "loop.hlo", DENSE, "--runs", 1, "--cublas", "--json").stdout)["files"]
+    flags = "--runs", 1, "--cublas", "--disable-pass", "fuse-loops", "--json"
+    loop, dense = json.loads(hlocc("bench", "loop.hlo", DENSE, *flags).stdout)["files"]
     assert max(kernel["runs"] for kernel in loop["kernels"]) > 10
     assert sum(kernel["us"] for kernel in loop["kernels"]) == pytest.approx(loop["median_us"], rel=0.01)
     (gemm,) = [kernel for kernel in dense["kernels"] if kernel["flops"]]

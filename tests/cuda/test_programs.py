@@ -29,7 +29,7 @@ def test_small_workload(driver, name):
 
 
 def test_auto_takes_the_gpu_and_a_loop_reads_its_condition_back(driver):
-    assert hlocc.compile((SAMPLES / "collatz.hlo").read_text()).run([]) == [111]
+    assert hlocc.compile((SAMPLES / "collatz.hlo").read_text(), disable_passes=["fuse-loops"]).run([]) == [111]
     assert len(driver.launches) > 111
 
 

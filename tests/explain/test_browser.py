@@ -88,7 +88,7 @@ def test_a_long_program_is_drawn_a_part_at_a_time(report):
 
 
 def test_a_loop_links_to_its_body_and_back(report):
-    page = report(LOOP)
+    page = report(LOOP, "--disable-pass", "fuse-loops")
     page.get_by_label("Search").fill("loop")
     page.keyboard.press("Enter")
     expect(page.locator(".step h2")).to_contain_text("while")

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import hlocc
+from hlocc.ir.printer import format_module
 from tests.kernels.harness import check, compiled
 from tests.kernels.test_sorts import shape
 
@@ -93,7 +94,7 @@ def test_a_body_that_is_not_elementwise_becomes_a_loop():
 
 
 def test_narrow_floats_are_summed_in_f32():
-    program = hlocc.compile(str(compiled(**scan("f16", (1000,), 0)).module))
+    program = hlocc.compile(format_module(compiled(**scan("f16", (1000,), 0)).module))
     x = np.random.default_rng(0).integers(0, 64, 1000).astype(np.float16)
     sums, _ = program.run([x, np.array(0, np.float16)], "sim")
     np.testing.assert_array_equal(sums, np.cumsum(x, dtype=np.float32).astype(np.float16))

@@ -8,8 +8,18 @@ from hlocc.tools.compare import Tolerance, difference
 from tests.support import ROOT
 
 SAMPLES = ROOT / "samples"
+
+
+def branches(x):
+    trips = -1
+    while np.abs(x).max() > 0.01:
+        x, trips = {0: x, 1: -x}.get(trips, x / 2), trips + 1
+    return trips, -x if trips % 2 else x
+
+
 MEANINGS = {
     "axpy": lambda a, x, y: a * x + y,
+    "branches": branches,
     "collatz": lambda: 111,
     "dense_relu": lambda x, w, bias: np.maximum(x @ w + bias, 0),
     "embedding": lambda table, ids: table[ids[:, 0].astype(int)].mean(0),
@@ -30,9 +40,10 @@ def test_sample(name):
         return np.asarray(values).astype(spec.dtype)
 
     arrays = [draw(spec) for spec in program.parameters]
-    (got,) = program.run(arrays, device="sim", sanitize=True)
-    want = np.asarray(MEANINGS[name](*(array.astype(np.float64) for array in arrays))).astype(got.dtype)
-    assert difference(got, want, Tolerance()) is None
+    results = program.run(arrays, device="sim", sanitize=True)
+    meant = MEANINGS[name](*(array.astype(np.float64) for array in arrays))
+    for got, want in zip(results, meant if isinstance(meant, tuple) else [meant], strict=True):
+        assert difference(got, np.asarray(want).astype(got.dtype), Tolerance()) is None
 
 
 @pytest.mark.parametrize("name", ["axpy", "dense_relu", "softmax", "transpose"])

@@ -75,13 +75,13 @@ def test_the_entry_layout_follows_the_entry():
     )
     assert "entry_computation_layout={(f32[2,3]{0,1})->f32[2,3]{0,1}}" in format_module(module)
     plain = module.replace(entry=rebuild(module.entry, lambda node: node.replace(shape=node.shape.without_layout())))
-    assert "{0,1}" not in str(plain)
+    assert "{0,1}" not in format_module(plain)
 
 
 def test_xla_reads_what_is_printed():
     xla = pytest.importorskip("jaxlib._hlo")
     assert "constant(-0)" in xla.hlo_module_from_text(format_module(parse_module(TEXT))).to_string()
-    assert "%ROOT = " in xla.hlo_module_from_text(str(awkwardly_named())).to_string()
+    assert "%ROOT = " in xla.hlo_module_from_text(format_module(awkwardly_named())).to_string()
 
 
 @needs_shared

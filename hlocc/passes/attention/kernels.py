@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from hlocc.hardware.atoms import SQUARE
 from hlocc.index.digits import ceil_div
 from hlocc.ir import build
@@ -10,7 +12,7 @@ from hlocc.ir.attrs import Dot, Fusion
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, post_order
 from hlocc.ir.ops import Kind, Op
-from hlocc.ir.queries import SEED, SOFTMAX, marked, scalar_constant
+from hlocc.ir.queries import SEED, SOFTMAX, constant_array, marked, scalar_constant
 from hlocc.options import Options
 from hlocc.passes.attention.axes import Labelled, LabelledDot, Mismatch, Order, among, grouped, size_of, without
 from hlocc.passes.attention.scores import VIEWS, Scores, Sink
@@ -143,6 +145,7 @@ class KernelWriter:
         operands = [node for node in nodes if node in self._inputs]
         inner = {node: build.parameter(i, node.shape, f"{node.name}.in") for i, node in enumerate(operands)}
         parameters = list(inner.values())
+        inner = {node: _within_known_range(parameter, node) for node, parameter in inner.items()}
         for node in nodes:
             if node not in inner:
                 inner[node] = node.replace(operands=tuple(inner[operand] for operand in node.operands), after=())
@@ -155,6 +158,15 @@ class KernelWriter:
         if not all(part.tiling and part.tiling.problem.span for part in schedule.parts):
             raise Mismatch
         return build.elements(marked(fusion, SEED))
+
+
+def _within_known_range(parameter: Instruction, operand: Instruction) -> Instruction:
+    """The clamp changes nothing, but tells the mask analysis that a table, such as ALiBi's slopes, masks nothing."""
+    table, dtype = constant_array(operand), operand.shape.dtype
+    if table is None or not dtype.is_float or operand.shape.rank != 1 or not np.isfinite(table).all():
+        return parameter
+    lowest, highest = build.constant(table.min(), dtype), build.constant(table.max(), dtype)
+    return build.elementwise(Op.CLAMP, lowest, parameter, highest)
 
 
 def _working_type(node: Instruction) -> DType:

@@ -153,6 +153,8 @@ class Prover:
             return abs(self._constant(access)) < -MASKING_FILL
         if op in (Op.DOT, Op.IOTA):
             return True
+        if op is Op.CLAMP:
+            return all(map(self.is_unmasked, operands[::2]))
         return bool(operands) and op is not Op.LOG and all(map(self.is_unmasked, operands))
 
     def _is_always(self, flag: Access, outcome: bool, known: tuple[tuple[Access, bool], ...] = ()) -> bool:
