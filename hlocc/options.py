@@ -1,11 +1,14 @@
 """The choices that decide what a module compiles to."""
 
+import os
 from importlib.util import find_spec
+from pathlib import Path
 
 from hlocc.support.frozen import frozen
 from hlocc.target import DEFAULT_ARCH, TARGETS, Target
 
 TIMED = "timed"  # In `Options.tuned`, it goes with the summary of a product, and not with the key of a fusion.
+CUSOLVER_FILES = ("libcusolver.so.12", "cusolver64_12.dll")  # Of CUDA 13.
 
 
 @frozen
@@ -16,6 +19,7 @@ class Options:
     tf32: bool = True
     libraries: bool = True
     cublas: bool = False  # Whether every dot that suits cuBLASLt goes there.
+    cusolver: bool | None = None  # Whether factorisations go there. None if it is installed, and by their cost.
     fast_math: bool = False
     deterministic: bool = False
     cache: bool = True
@@ -24,5 +28,17 @@ class Options:
 
 
 def has_cufft() -> bool:
-    """The one fact about this machine that a program depends on."""
+    """This and the next are the only facts about this machine that a program depends on."""
     return find_spec("nvmath") is not None
+
+
+def has_cusolver() -> bool:
+    """The bindings, and the library in a wheel or in a toolkit that the environment names. Loading it would be slow."""
+    if find_spec("nvmath") is None:
+        return False
+    wheels = find_spec("nvidia")
+    roots = [Path(folder, "cu13") for folder in (wheels and wheels.submodule_search_locations) or ()]
+    roots += [Path(root) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX") if (root := os.environ.get(name))]
+    folders = [root / inner for root in roots for inner in ("lib", "lib64", "bin/x86_64", "bin/x64")]
+    folders += map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
+    return any(os.path.isfile(folder / name) for folder in folders for name in CUSOLVER_FILES)

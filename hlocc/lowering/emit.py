@@ -8,6 +8,7 @@ from hlocc.codegen.kernels import KernelLaunch
 from hlocc.diagnostics import InternalError
 from hlocc.ir import attrs
 from hlocc.ir.graph import Computation, Instruction, Module
+from hlocc.ir.library_calls import library_routine
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import CUBLAS, constant_array, is_marked
 from hlocc.ir.ranks import Ranks
@@ -97,6 +98,8 @@ class _Emitter:
                 return thunks.RngState(label, results[0].buffer, delta % 2**64)
             case Instruction(attrs=attrs.Fft(kind, lengths)):
                 return thunks.Fft(label, cast(Any, kind), len(lengths), operands[0], results[0])
+            case Instruction() if routine := library_routine(node):
+                return thunks.LibraryCall(label, "cusolver", routine, operands, results)
             case Instruction(attrs=attrs.CustomCall(target)):
                 return thunks.HostCall(label, target, operands, results)
             case Instruction(op) if op.kind in (Kind.COLLECTIVE, Kind.EFFECT, Kind.ASYNC):

@@ -2,6 +2,7 @@
 
 from hlocc.ir.attrs import CustomCall, Literal
 from hlocc.ir.graph import Instruction, Module
+from hlocc.ir.library_calls import library_routine
 from hlocc.program.obstacles import elided_constant, unhandled_call
 from hlocc.reference.host_routines import HANDLERS
 
@@ -18,7 +19,7 @@ def warnings(module: Module) -> list[str]:
     places = {elided_constant(node.name): node.span for node in elided_constants(module)[:1]}
     for computation in module.computations:
         for node in computation.instructions:
-            if isinstance(node.attrs, CustomCall):
+            if isinstance(node.attrs, CustomCall) and not library_routine(node):
                 target = node.attrs.custom_call_target
                 places.setdefault(ON_THE_HOST if target in HANDLERS else unhandled_call(target), node.span)
     return [span.report(message, "warning") if span else f"warning: {message}" for message, span in places.items()]

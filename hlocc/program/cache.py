@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hlocc.diagnostics import Source
-from hlocc.options import Options, has_cufft
+from hlocc.options import Options, has_cufft, has_cusolver
 from hlocc.program.executable import Executable
 from hlocc.program.file import parse_program
 from hlocc.support.store import Store, cache_directory
@@ -45,7 +45,7 @@ def _store() -> Store:
 
 def _recipe(source: Source, options: Options) -> str:
     """All that a program depends on. The options include what a tuning record chose."""
-    return f"{_compiler_version()}\n{options!r}\n{has_cufft()}\n{source.text}"
+    return f"{_compiler_version()}\n{options!r}\n{has_cufft()} {has_cusolver()}\n{source.text}"
 
 
 @cache

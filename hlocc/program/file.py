@@ -8,7 +8,7 @@ from dataclasses import replace
 from hlocc.diagnostics import InputError
 from hlocc.program.codec import Malformed, decode, encode
 from hlocc.program.executable import Executable
-from hlocc.program.thunks import Launch, walk
+from hlocc.program.thunks import Launch, LibraryCall, Thunk, walk
 from hlocc.program.validate import validate
 
 FORMAT_VERSION = 2  # The newest.
@@ -28,8 +28,13 @@ def format_program(executable: Executable) -> str:
 
 def _least_format(executable: Executable) -> int:
     """A program that needs no newer key is marked so that earlier releases run it too."""
-    launches = [thunk for thunk in walk(executable.thunks) if isinstance(thunk, Launch)]
-    return 2 if any(view.tf32 for launch in launches for view in launch.views) else 1
+    return 2 if any(map(_needs_format_2, walk(executable.thunks))) else 1
+
+
+def _needs_format_2(thunk: Thunk) -> bool:
+    if isinstance(thunk, Launch):
+        return any(view.tf32 for view in thunk.views)
+    return isinstance(thunk, LibraryCall)
 
 
 def is_program(text: str) -> bool:

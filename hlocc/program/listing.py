@@ -72,6 +72,8 @@ def _summary(thunk: Thunk) -> str:
             operations = "".join("NT"[layout.transposed] for layout in (thunk.a_layout, thunk.b_layout))
             how = f"{operations} batch {thunk.batch} m {m} n {n} k {k} alpha {thunk.alpha}{' tf32' * thunk.tf32}"
             return f"cublaslt {how} ({_list([thunk.a, thunk.b])}) -> {_list([thunk.result])}"
+        case thunks.LibraryCall():
+            return f"{thunk.library} {thunk.routine} ({_list(thunk.operands)}) -> {_list(thunk.results)}"
         case thunks.HostCall():
             return f"custom call {thunk.target!r} ({_list(thunk.operands)}) -> {_list(thunk.results)}"
         case thunks.Collective():

@@ -195,6 +195,17 @@ class Gemm:
 
 
 @frozen
+class LibraryCall:
+    """One routine of a vendor's library, on whole arrays. `ir/library_calls.py` lists them. New in format 2."""
+
+    label: str
+    library: Literal["cusolver"]
+    routine: str
+    operands: tuple[DeviceArray, ...]
+    results: tuple[DeviceArray, ...]
+
+
+@frozen
 class HostCall:
     """A custom call, which the user's Python handler computes."""
 
@@ -246,7 +257,7 @@ class RankId:
 
 
 Thunk = (
-    (Launch | Copy | Upload | Memset | RngState | Fft | Gemm)
+    (Launch | Copy | Upload | Memset | RngState | Fft | Gemm | LibraryCall)
     | (Collective | Wait | Transfer | RankId)
     | (While | Repeat | Conditional)
     | (Infeed | Outfeed | HostCall)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import fields
 
 from hlocc.ir.dtypes import GEMM_TYPES, DType
+from hlocc.ir.library_calls import result_shapes
+from hlocc.ir.shapes import Shape
 from hlocc.program.codec import Malformed
 from hlocc.program.collectives import fits_ranks, waits_match
 from hlocc.program.executable import Executable
@@ -16,6 +18,7 @@ from hlocc.program.thunks import (
     Fft,
     Gemm,
     Launch,
+    LibraryCall,
     Memset,
     RngState,
     TensorView,
@@ -98,7 +101,13 @@ def _is_consistent(thunk: Thunk) -> bool:
             return _is_transform(thunk)
         case Gemm():
             return _is_product(thunk)
+        case LibraryCall():
+            return result_shapes(thunk.routine, _shapes(thunk.operands)) == _shapes(thunk.results)
     return True
+
+
+def _shapes(arrays: tuple[DeviceArray, ...]) -> list[Shape]:
+    return [Shape(array.spec.dtype, array.spec.dims) for array in arrays]
 
 
 def _is_inside(view: TensorView, reads: tuple[BufferSlice, ...]) -> bool:

@@ -8,7 +8,9 @@ import numpy as np
 
 from hlocc.ir.attrs import Array, CustomCall, TriangularSolve
 from hlocc.ir.graph import Instruction
+from hlocc.ir.library_calls import CUSOLVER, ROUTINES
 from hlocc.reference import factorisations, host_routines, numerical
+from hlocc.reference.library_routines import run_routine
 from hlocc.reference.numbers import widest
 
 Call = Callable[..., Sequence[Array]]
@@ -150,6 +152,10 @@ def _on_host(node: Instruction, a: Array) -> list[Array]:
     return host_routines.HANDLERS[_target(node)](a)
 
 
+def _in_library(node: Instruction, *operands: Array) -> list[Array]:
+    return run_routine(_target(node).removeprefix(CUSOLVER), operands)
+
+
 # Brackets hold LAPACK's letters for the types.
 _SPELLINGS: dict[str, Call] = {
     "cusolver_potrf_ffi lapack_[sdcz]potrf_ffi": lambda node, a: [numerical.cholesky(a, _is_lower(node))],
@@ -179,6 +185,7 @@ _SPELLINGS: dict[str, Call] = {
     "cusolver_geev_ffi cuhybrid_eig_real cuhybrid_eig_comp lapack_[sdcz]geev_ffi": _for_each(_geev),
     "lapack_[sdcz]gees_ffi": _for_each(_gees),
     " ".join(host_routines.HANDLERS): _on_host,
+    " ".join(CUSOLVER + routine for routine in ROUTINES): _in_library,
 }
 
 

@@ -24,6 +24,7 @@ from hlocc.runtime.fft import prepare_ffts
 from hlocc.runtime.gemm import prepare_gemms
 from hlocc.runtime.gpu import as_gpu
 from hlocc.runtime.host import Host
+from hlocc.runtime.libraries import prepare_library
 from hlocc.runtime.memory import Memory, is_staged
 from hlocc.runtime.replay import Replayer, can_be_node
 
@@ -79,6 +80,8 @@ class LoadedProgram:
             self._multiply = prepare_gemms(
                 device, [thunk for thunk in every if isinstance(thunk, thunks.Gemm)], cleanup
             )
+            calls = [thunk for thunk in every if isinstance(thunk, thunks.LibraryCall)]
+            self._library = prepare_library(device, calls, cleanup)
             self._nodes = _conditional_nodes(device, self._module, every)
             self._replayer = Replayer(device, self._advance, device_decides=self._nodes is not None)
             cleanup.callback(self._replayer.close)
@@ -168,6 +171,8 @@ class LoadedProgram:
                 self._ffts[thunk](self._address(thunk.operand.buffer), self._address(thunk.result.buffer))
             case thunks.Gemm():
                 self._multiply(thunk, *(self._address(array.buffer) for array, _ in thunk.matrices))
+            case thunks.LibraryCall(_, _, _, operands, results):
+                self._library(thunk, *([self._address(x.buffer) for x in arrays] for arrays in (operands, results)))
             case thunks.Collective() | thunks.Wait() | thunks.Transfer() | thunks.RankId():
                 assert self._peers
                 self._peers.run(thunk)

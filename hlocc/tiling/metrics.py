@@ -4,12 +4,14 @@ from collections import defaultdict
 
 from hlocc.index.folds import fold_size
 from hlocc.ir.graph import Instruction
+from hlocc.ir.library_calls import library_routine
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import trip_count
 from hlocc.options import Options
 from hlocc.tiling.communication import communication
 from hlocc.tiling.control.plan import has_control
 from hlocc.tiling.cost import LAUNCH_US
+from hlocc.tiling.factorisations import library_us
 from hlocc.tiling.plan import plan_alike
 from hlocc.tiling.region import Region
 
@@ -70,4 +72,7 @@ def estimate_us(node: Instruction, options: Options) -> float:
         return plan_alike(node, options).us
     if exchange := communication(node, options.target):
         return exchange.us
+    if routine := library_routine(node):
+        first, (batch, *last) = node.operands[0].shape, node.operands[-1].shape.dims
+        return library_us(routine, first.dtype, batch, first.size // batch, min(last), options.target)
     return LAUNCH_US + traffic_bytes(node) / options.target.bytes_per_us

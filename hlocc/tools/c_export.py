@@ -111,7 +111,7 @@ def _obstacle(thunk: Thunk) -> str:
             return f"the custom call '{target}' needs a handler in Python; export the module without that call"
         case thunks.Infeed() | thunks.Outfeed():
             return "feeds need Python; pass those arrays as parameters and results"
-        case thunks.Fft() | thunks.Gemm():
+        case thunks.Fft() | thunks.Gemm() | thunks.LibraryCall():
             return "it calls a vendor library; compile with --no-libraries"
     return "it exchanges data with another device or a host program; export the module for a single device"
 

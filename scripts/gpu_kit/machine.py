@@ -36,13 +36,14 @@ def plug_in_stand_ins() -> None:
     """Every Python process of a rehearsal starts with this, and so has a GPU of its own."""
     if OWN_STAND_INS in os.environ:
         return
-    from tests.cuda import cublas, library
+    from tests.cuda import cublas, cusolver, library
     from tests.cuda.driver import Driver
 
     stand_ins = ExitStack()
     atexit.register(stand_ins.close)
     driver = stand_ins.enter_context(library.plugged_in(Driver()))
     stand_ins.enter_context(cublas.plugged_in(cublas.CublasLt(driver)))
+    stand_ins.enter_context(cusolver.plugged_in(cusolver.Cusolver(driver)))
 
 
 def identify_gpu() -> Iterator[Figures]:

@@ -45,11 +45,14 @@ class Rival:
     time: Callable[[Path, Sequence[Array], int], tuple[Results, Figures]]
 
 
-def timed_case(setting: Setting, name: str, hlo: Hlo, inputs: Inputs, tolerance: float, rival: Rival) -> Case:
+def timed_case(
+    setting: Setting, name: str, hlo: Hlo, inputs: Inputs, tolerance: float, rival: Rival, **options: Any
+) -> Case:
+    """`options` are fields of `Options`."""
     ours, theirs = setting.scratch / f"{name}.ptx", setting.scratch / f"{name}.rival"
     work = partial(_time_both, ours, theirs, rival, inputs, tolerance, 1 if setting.rehearsal else RUNS)
     rival_ahead = [partial(rival.compile, theirs)] if rival.compile else []
-    return Case(name, work, (*rival_ahead, partial(_compile_with_hlocc, hlo, False, ours)))
+    return Case(name, work, (*rival_ahead, partial(_compile_with_hlocc, hlo, options, ours)))
 
 
 def xla_rival(setting: Setting, name: str, compile: Callable[[Xla], bytes]) -> Rival:
@@ -57,8 +60,8 @@ def xla_rival(setting: Setting, name: str, compile: Callable[[Xla], bytes]) -> R
     return Rival(name, partial(_compile_with_xla, platform, compile), partial(_time_xla, platform))
 
 
-def cublas_rival(hlo: Hlo) -> Rival:
-    return Rival("cuBLASLt", partial(_compile_with_hlocc, hlo, True), _time_cublas)
+def library_rival(name: str, hlo: Hlo, **options: Any) -> Rival:
+    return Rival(name, partial(_compile_with_hlocc, hlo, options), _time_library)
 
 
 def launch_terms(compilation: Compilation) -> list[Figures]:
@@ -76,8 +79,8 @@ def launch_terms(compilation: Compilation) -> list[Figures]:
     return launches
 
 
-def _compile_with_hlocc(hlo: Hlo, cublas: bool, path: Path) -> None:
-    compilation = Compilation(Source(path.name, hlo()), Options(find_target(default_arch()), cublas=cublas))
+def _compile_with_hlocc(hlo: Hlo, options: dict[str, Any], path: Path) -> None:
+    compilation = Compilation(Source(path.name, hlo()), Options(find_target(default_arch()), **options))
     _write(path.with_name(f"{path.name}.json"), json.dumps(launch_terms(compilation)).encode())
     _write(path, compilation.emit("program").encode())
     with hlocc.load(path.read_text()).open("cuda"):  # The driver assembles the PTX, and keeps that in its cache.
@@ -85,10 +88,10 @@ def _compile_with_hlocc(hlo: Hlo, cublas: bool, path: Path) -> None:
 
 
 def _compile_with_xla(platform: str, compile: Callable[[Xla], bytes], path: Path) -> None:
-    _write(path, compile(_xla(platform)))
+    _write(path, compile(open_xla(platform)))
 
 
-def _xla(platform: str) -> Xla:
+def open_xla(platform: str) -> Xla:
     try:
         return Xla(platform)
     except DeviceError as error:
@@ -146,7 +149,7 @@ def _compare(results: Results, expected: Results, tolerance: float, rival: str) 
 
 
 def _time_xla(platform: str, path: Path, arrays: Sequence[Array], runs: int) -> tuple[Results, Figures]:
-    xla = _xla(platform)
+    xla = open_xla(platform)
     program = xla.load(_read(path, "XLA"), arrays)
     results = program.results()
     with cache_flusher(needed_gpu("timing")) as flush:
@@ -158,7 +161,9 @@ def _time_xla(platform: str, path: Path, arrays: Sequence[Array], runs: int) -> 
     return results, figures
 
 
-def _time_cublas(path: Path, arrays: Sequence[Array], runs: int) -> tuple[Results, Figures]:
+def _time_library(path: Path, arrays: Sequence[Array], runs: int) -> tuple[Results, Figures]:
     need_packages("nvmath")
-    timing = time_program(parse_program(_read(path, "hlocc --cublas").decode()), arrays, needed_gpu("timing"), runs)
+    timing = time_program(
+        parse_program(_read(path, "hlocc, with the library,").decode()), arrays, needed_gpu("timing"), runs
+    )
     return timing.results, {"rival_us": timing.median_us}

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.cuda import cublas as stand_in
+from tests.cuda import cusolver as solver_stand_in
 from tests.cuda.driver import Driver
 from tests.cuda.library import has_real_driver, plugged_in
 
@@ -29,5 +30,15 @@ def cublas(driver):
     """A stand-in cuBLASLt on that GPU, behind the real bindings."""
     pytest.importorskip("nvmath")
     with stand_in.plugged_in(stand_in.CublasLt(driver)) as library:
+        yield library
+    assert not library.handles
+
+
+@pytest.fixture
+def cusolver(driver):
+    """A stand-in cuSOLVER on that GPU, behind the real bindings."""
+    pytest.importorskip("nvmath")
+    pytest.importorskip("scipy")
+    with solver_stand_in.plugged_in(solver_stand_in.Cusolver(driver)) as library:
         yield library
     assert not library.handles

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from tests.cuda.abi import Refusal, require
-from tests.cuda.library import callback, load_library
+from tests.cuda.library import forwarding_library
 
 NOT_INITIALIZED, INVALID_VALUE, NOT_SUPPORTED = 1, 7, 15  # cublasStatus_t
 TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}  # cudaDataType_t
@@ -154,7 +154,7 @@ _plugged = []
 
 @contextmanager
 def plugged_in(library):
-    _install()
+    install()
     _plugged.append(library)
     try:
         yield library
@@ -163,17 +163,7 @@ def plugged_in(library):
 
 
 @cache
-def _install():
-    """Each function passes on its arguments, which are all integers or pointers, to a Python callback."""
-    source = ['const char *cublasLtGetStatusName(int status) { return "refused"; }']
-    source += ['const char *cublasLtGetStatusString(int status) { return "by the stand-in"; }']
-    for name, types in EXPORTS.items():
-        words = [f"x{i}" for i in range(len(types))]
-        parameters = ", ".join(f"long {word}" for word in words)
-        source += [f"int (*to{name})({parameters});"]
-        source += [f"int cublasLt{name}({parameters}) {{ return to{name}({', '.join(words)}); }}"]
-    library = load_library("libcublasLt.so.13", "\n".join(source))
-    functions = {name: callback(name, types, lambda: _plugged[-1]) for name, types in EXPORTS.items()}
-    for name, function in functions.items():
-        c_void_p.in_dll(library, f"to{name}").value = ctypes.cast(function, c_void_p).value
-    return library, functions
+def install():
+    texts = """const char *cublasLtGetStatusName(int status) { return "refused"; }
+        const char *cublasLtGetStatusString(int status) { return "by the stand-in"; }"""
+    return forwarding_library("libcublasLt.so.13", "cublasLt", EXPORTS, lambda: _plugged[-1], texts)

@@ -79,6 +79,21 @@ def load_library(name, source):
         return ctypes.CDLL(str(Path(folder, name)))
 
 
+def forwarding_library(soname, prefix, exports, receiver, more_source=""):
+    """Each function passes on its arguments, which are all integers or pointers. What is returned must stay alive."""
+    source = [more_source]
+    for name, types in exports.items():
+        words = [f"x{i}" for i in range(len(types))]
+        parameters = ", ".join(f"long {word}" for word in words)
+        source += [f"int (*to{name})({parameters});"]
+        source += [f"int {prefix}{name}({parameters}) {{ return to{name}({', '.join(words)}); }}"]
+    library = load_library(soname, "\n".join(source))
+    functions = {name: callback(name, types, receiver) for name, types in exports.items()}
+    for name, function in functions.items():
+        ctypes.c_void_p.in_dll(library, f"to{name}").value = ctypes.cast(function, ctypes.c_void_p).value
+    return library, functions
+
+
 @cache
 def _install():
     """What it returns must stay alive, which the cache sees to."""

@@ -29,6 +29,7 @@ def every_thunk():
     launch = thunks.Launch("k", "kernel", (2, 1, 1), (32, 1, 1), (x.buffer,), (y.buffer,), 64)
     copy = thunks.Copy("c", y.buffer, x.buffer)
     square = thunks.Matrices(2, 2, 2, 4)
+    matrix = array(2, DType.F32, 1, 2, 2)
     steps = (
         launch,
         thunks.While("w", (launch,), BufferSlice(0, 256, 1), (copy,)),
@@ -40,6 +41,7 @@ def every_thunk():
         thunks.RngState("rng", y.buffer, 2),
         thunks.Fft("fft", "RFFT", 1, x, spectrum),
         thunks.Gemm("gemm", x, x, y, square, square, square),
+        thunks.LibraryCall("factor", "cusolver", "potrf", (matrix,), (matrix, array(0, DType.S32, 1))),
         thunks.HostCall("call", HOSTILE_NAME, (x,), (y,)),
         thunks.Collective("sum", "all-reduce", (x,), (y,), ((0, 1),), "add", overlapped=True),
         thunks.Wait("summed", "sum"),

@@ -50,7 +50,7 @@ def test_truncation_and_edits_are_refused():
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (TEXT.replace("format 1", "format 3"), "format 3.*upgrade"),
+        (TEXT.replace("format 2", "format 3"), "format 3.*upgrade"),
         ("HloModule m", "not a compiled program"),
         (TEXT.encode(), "type bytes"),
         (sealed("[" * 100_000), "malformed"),

@@ -7,6 +7,7 @@ from typing import Literal
 
 from hlocc.ir.attrs import CustomCall
 from hlocc.ir.graph import Computation, Instruction
+from hlocc.ir.library_calls import library_routine
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import CUBLAS, LOOP, is_marked, reason_outside
 from hlocc.options import Options
@@ -175,6 +176,8 @@ def _not_a_kernel(holder: Instruction) -> tuple[str, str | None] | None:
         return f"{what}, and is not one kernel because {reason}", cure
     if holder.op is Op.FUSION:
         return NOT_KERNELS[Op.COPY] if _only_copies(holder.calls[0]) else None
+    if library_routine(holder):
+        return "runs in cuSOLVER, which takes and gives whole arrays in memory", "compile with --no-libraries"
     if isinstance(holder.attrs, CustomCall):
         return f'calls "{holder.attrs.custom_call_target}", into which hlocc cannot see', "write it as HLO"
     if holder.op in NOT_KERNELS:

@@ -1,14 +1,19 @@
 """Operations that are written in terms of others."""
 
+from functools import partial
+
 from hlocc.ir import attrs
-from hlocc.ir.graph import Instruction
+from hlocc.ir.graph import Instruction, Module
 from hlocc.ir.ops import Op
 from hlocc.ir.rewrite import Rewrite
+from hlocc.options import Options
 from hlocc.passes.legalise import batch_norms, dots, pooling, random_numbers
-from hlocc.passes.legalise.driver import expanding, zeros
+from hlocc.passes.legalise.driver import expand, zeros
 from hlocc.passes.legalise.empty import holds_nothing
 from hlocc.passes.legalise.linear_algebra.calls import expand_cholesky, expand_triangular_solve
+from hlocc.passes.legalise.linear_algebra.solver import Solver
 from hlocc.passes.legalise.scans import scan_as_loop
+from hlocc.passes.manager import Pass
 
 
 def _scan(node: Instruction) -> Instruction | None:
@@ -21,7 +26,6 @@ _EXPANSIONS: dict[Op, Rewrite] = {
     Op.BATCH_NORM_GRAD: batch_norms.gradient,
     Op.BATCH_NORM_INFERENCE: batch_norms.inference,
     Op.BATCH_NORM_TRAINING: batch_norms.training,
-    Op.CHOLESKY: expand_cholesky,
     Op.RAGGED_DOT: dots.ragged_dot,
     Op.RNG: random_numbers.rng,
     Op.RNG_BIT_GENERATOR: random_numbers.bit_generator,
@@ -32,12 +36,17 @@ _EXPANSIONS: dict[Op, Rewrite] = {
 }
 
 
-def _expanded(node: Instruction) -> Instruction | None:
-    return zeros(node.shape) if holds_nothing(node.shape) and not node.has_effect else _EXPANSIONS[node.op](node)
+def _expanded(expansion: Rewrite, node: Instruction) -> Instruction | None:
+    return zeros(node.shape) if holds_nothing(node.shape) and not node.has_effect else expansion(node)
 
 
-EXPAND_COMPOSITES = expanding(
+def expand_composites(module: Module, options: Options) -> Module:
+    expansions = _EXPANSIONS | {Op.CHOLESKY: partial(expand_cholesky, Solver(options))}
+    return expand(module, {op: partial(_expanded, expansion) for op, expansion in expansions.items()})
+
+
+EXPAND_COMPOSITES = Pass(
     "expand-composites",
-    dict.fromkeys(_EXPANSIONS, _expanded),
+    expand_composites,
     "Expands batch norms, linear algebra, random numbers, select-and-scatter, special dots and sequential scans.",
 )

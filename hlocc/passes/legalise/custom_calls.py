@@ -1,18 +1,21 @@
 """Reads the custom calls that XLA and JAX put into modules back into plain HLO."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from hlocc.diagnostics import CompileError
 from hlocc.ir import attrs, build
 from hlocc.ir.dtypes import DType
-from hlocc.ir.graph import Instruction
+from hlocc.ir.graph import Instruction, Module
 from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
+from hlocc.options import Options
 from hlocc.passes.legalise import vendor_calls
 from hlocc.passes.legalise.backend_config import MalformedCall
-from hlocc.passes.legalise.driver import expanding, packed_like, zeros
+from hlocc.passes.legalise.driver import expand, packed_like, zeros
 from hlocc.passes.legalise.linear_algebra import calls as solver_calls
+from hlocc.passes.manager import Pass
 
 # A reader gives a call's leading results. Any others are workspaces and status codes, for which zeros will do.
 Reader = Callable[[Instruction], list[Instruction]]
@@ -62,7 +65,7 @@ def _slice_to_dynamic(node: Instruction) -> list[Instruction]:
 
 READERS: dict[str, Reader] = {
     **dict.fromkeys(_ANNOTATIONS, _identity),
-    **solver_calls.READERS,
+    **solver_calls.readers(Options(libraries=False)),
     "AllocateBuffer": lambda node: [],
     "PadToStatic": _pad_to_static,
     "SliceToDynamic": _slice_to_dynamic,
@@ -83,15 +86,15 @@ READERS: dict[str, Reader] = {
 }
 
 
-def _read(node: Instruction) -> Instruction | None:
+def _read(readers: Mapping[str, Reader], node: Instruction) -> Instruction | None:
     """Nothing has verified a custom call. One in a form that its reader does not know stays an unknown call."""
     target = node.attrs_as(attrs.CustomCall).custom_call_target
-    if target not in READERS:
+    if target not in readers:
         return None
     try:
         if target not in _ANNOTATIONS and not all(x.shape.is_array for x in node.operands):
             raise MalformedCall("its operands must be arrays")
-        results = READERS[target](node)
+        results = readers[target](node)
     except MalformedCall as reason:
         raise CompileError(node.span, f"'{node.name}' is not a valid call of '{target}': {reason}") from None
     except (CompileError, ArithmeticError, LookupError, ValueError):
@@ -102,6 +105,10 @@ def _read(node: Instruction) -> Instruction | None:
     return packed_like(node.shape, [*results, *map(zeros, declared[len(results) :])])
 
 
-READ_CUSTOM_CALLS = expanding(
-    "read-custom-calls", {Op.CUSTOM_CALL: _read}, "Turns XLA's library calls and annotations back into plain HLO."
+def read_custom_calls(module: Module, options: Options) -> Module:
+    return expand(module, {Op.CUSTOM_CALL: partial(_read, READERS | solver_calls.readers(options))})
+
+
+READ_CUSTOM_CALLS = Pass(
+    "read-custom-calls", read_custom_calls, "Turns XLA's library calls and annotations back into plain HLO."
 )

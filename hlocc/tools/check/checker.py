@@ -8,6 +8,7 @@ from hlocc.compiler import Compilation
 from hlocc.devices import open_device
 from hlocc.ir.attrs import Array
 from hlocc.ir.graph import Instruction, Module
+from hlocc.ir.library_calls import WITH_FREE_SIGNS, library_routine
 from hlocc.ir.ops import Op
 from hlocc.lowering.launches import is_launch
 from hlocc.options import Options
@@ -105,6 +106,7 @@ class Checker:
             for computation in case.module.computations
             for node in computation.instructions
             if node.op in (Op.FUSION, Op.FFT, Op.CUSTOM_CALL) and is_launch(node) and not node.has_effect
+            if library_routine(node) not in WITH_FREE_SIGNS
         }
         case.evaluate(launch)
         return found[0] if found else None

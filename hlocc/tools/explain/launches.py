@@ -5,6 +5,7 @@ from collections import Counter
 
 from hlocc.compiler import Compilation
 from hlocc.ir.graph import Instruction
+from hlocc.ir.library_calls import library_routine
 from hlocc.ir.ops import Kind, Op
 from hlocc.lowering.launches import launching, memset_byte
 from hlocc.support.frozen import frozen
@@ -64,6 +65,8 @@ def _describe(node: Instruction, runs: int, compilation: Compilation, labels: La
         cost = plan_alike(node, options).estimate
         kind = " + ".join(dict.fromkeys(part.title for part in schedule.parts)) if kernels else "cuBLAS"
         bound, arithmetic_us = cost.bound, cost.arithmetic_us
+    elif routine := library_routine(node):
+        kind, bound, arithmetic_us = f"cuSOLVER {routine}", "latency", 0
     elif exchange:
         kind, bound, arithmetic_us = str(exchange.op), "network", 0
     else:

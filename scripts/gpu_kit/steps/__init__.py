@@ -3,7 +3,18 @@
 from functools import partial
 
 from scripts.gpu_kit.cases import Step
-from scripts.gpu_kit.steps import collectives, gpt2, jax_back_end, smoke, suites, tests, workloads, yardsticks
+from scripts.gpu_kit.steps import (
+    cliffs,
+    collectives,
+    factorisations,
+    gpt2,
+    jax_back_end,
+    smoke,
+    suites,
+    tests,
+    workloads,
+    yardsticks,
+)
 
 CONFORMANCE_NEED = 0.995  # docs/internals/performance.md has the cases that are not right in the simulator either.
 
@@ -17,6 +28,8 @@ STEPS = (
     Step("cublas", yardsticks.products, seconds=60, timed=True, rehearsed=2),
     Step("cudnn", yardsticks.attentions, seconds=60, timed=True, rehearsed=2),
     Step("copies", yardsticks.copies, seconds=60, timed=True),
+    Step("cusolver", factorisations.cases, seconds=150, timed=True, rehearsed=2),
+    Step("cliffs", cliffs.cases, seconds=150, rehearsed=2),
     Step("pitfalls", partial(suites.cases, "pitfalls")),
     Step("programs", partial(suites.cases, "programs/small"), seconds=150, rehearsed=1),
     Step("collectives", collectives.cases, seconds=150, rehearsed=1),

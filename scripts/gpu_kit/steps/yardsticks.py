@@ -12,7 +12,7 @@ from hlocc.tools.measure import time_copy
 from hlocc.tools.xla import Xla
 from scripts.gpu_kit.absence import need_packages
 from scripts.gpu_kit.cases import Case, Figures, Setting
-from scripts.gpu_kit.timing import Rival, cublas_rival, timed_case, xla_rival
+from scripts.gpu_kit.timing import Rival, library_rival, timed_case, xla_rival
 
 NORMAL = "normal 0 1"  # Zeros would run faster than real data.
 TOLERANCES = {"bf16": 3.1e-2, "f32": 3.9e-3}  # Those of `hlocc bench`, for bf16 and TF32.
@@ -44,7 +44,8 @@ def products(setting: Setting) -> list[Case]:
             f"ROOT c = {dtype}[{m},{n}] dot(a, b), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}",
         )
         name = f"{dtype}_{m}x{n}x{k}"
-        cases.append(timed_case(setting, name, hlo, [NORMAL] * 2, TOLERANCES[dtype], cublas_rival(hlo)))
+        rival = library_rival("cuBLASLt", hlo, cublas=True)
+        cases.append(timed_case(setting, name, hlo, [NORMAL] * 2, TOLERANCES[dtype], rival))
     return cases
 
 

@@ -3,15 +3,19 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from hlocc.ir import attrs, build
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
+from hlocc.ir.library_calls import CUSOLVER, ROUTINES, result_shapes
 from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
 from hlocc.ir.term import Term
+from hlocc.options import Options
 from hlocc.passes.legalise.backend_config import MalformedCall, mlir_flag, mlir_letter, mlir_number
 from hlocc.passes.legalise.linear_algebra import cholesky, householder, lu, sparse, spectra, triangular
+from hlocc.passes.legalise.linear_algebra.cusolver import other_order
 from hlocc.passes.legalise.linear_algebra.matrices import (
     COLUMN,
     ROW,
@@ -24,6 +28,7 @@ from hlocc.passes.legalise.linear_algebra.matrices import (
     real,
     transposed,
 )
+from hlocc.passes.legalise.linear_algebra.solver import Solver
 from hlocc.passes.legalise.types import working_type
 from hlocc.reference import host_routines
 
@@ -32,11 +37,16 @@ Reader = Callable[[Instruction], list[Instruction]]
 Routine = Callable[..., Sequence[Term | None]]
 
 READERS: dict[str, Reader] = {}
+_SOLVING: dict[str, Callable[[Solver, Instruction], list[Instruction]]] = {}  # Those that may call a library.
 
 
-def expand_cholesky(node: Instruction) -> Instruction:
+def readers(options: Options) -> dict[str, Reader]:
+    return READERS | {target: partial(read, Solver(options)) for target, read in _SOLVING.items()}
+
+
+def expand_cholesky(solver: Solver, node: Instruction) -> Instruction:
     (a,) = _batched(node.operands, node.shape.rank - 2)
-    return cholesky.cholesky(a, node.attrs_as(attrs.Cholesky).lower).reshape(node.shape.dims).node
+    return solver.cholesky(a, node.attrs_as(attrs.Cholesky).lower).reshape(node.shape.dims).node
 
 
 def expand_triangular_solve(node: Instruction) -> Instruction:
@@ -64,6 +74,17 @@ def _reads(signature: str, *targets: str) -> Callable[[Routine], Routine]:
 
     def register(routine: Routine) -> Routine:
         READERS.update(dict.fromkeys(targets, lambda node: _read(node, signature.split(), routine)))
+        return routine
+
+    return register
+
+
+def _solves(signature: str, *targets: str) -> Callable[[Routine], Routine]:
+    """As `_reads`, for a routine that takes the solver first."""
+
+    def register(routine: Routine) -> Routine:
+        for target in targets:
+            _SOLVING[target] = lambda solver, node: _read(node, signature.split(), partial(routine, solver))
         return routine
 
     return register
@@ -142,15 +163,15 @@ def _cholesky_update(node: Instruction, upper: Term, vector: Term) -> list[Term]
     return [cholesky.updated(upper, vector)]
 
 
-@_reads("mn", "cusolver_getrf_ffi", *_lapack("getrf"))
-def _getrf(node: Instruction, a: Term) -> list[Term]:
-    factors, swaps, _ = lu.lu(a)
+@_solves("mn", "cusolver_getrf_ffi", *_lapack("getrf"))
+def _getrf(solver: Solver, node: Instruction, a: Term) -> list[Term]:
+    factors, swaps, _ = solver.lu(a)
     return [factors, swaps + 1]
 
 
-@_reads("mn", "LuDecomposition")
-def _lu_decomposition(node: Instruction, a: Term) -> Sequence[Term]:
-    return lu.lu(a)
+@_solves("mn", "LuDecomposition")
+def _lu_decomposition(solver: Solver, node: Instruction, a: Term) -> Sequence[Term]:
+    return solver.lu(a)
 
 
 @_reads("K", "cu_lu_pivots_to_permutation")
@@ -158,9 +179,9 @@ def _pivots_to_permutation(node: Instruction, swaps: Term) -> list[Term]:
     return [lu.permutation(swaps, node.shape.dims[-1])]
 
 
-@_reads("mn", "Qr", "cusolver_geqrf_ffi", *_lapack("geqrf"))
-def _geqrf(node: Instruction, a: Term) -> Sequence[Term]:
-    return householder.qr(a)
+@_solves("mn", "Qr", "cusolver_geqrf_ffi", *_lapack("geqrf"))
+def _geqrf(solver: Solver, node: Instruction, a: Term) -> Sequence[Term]:
+    return solver.qr(a)
 
 
 @_reads("mn N", "cuhybrid_geqp3", *_lapack("geqp3"))
@@ -169,21 +190,21 @@ def _geqp3(node: Instruction, a: Term, leading: Term) -> list[Term]:
     return [packed, order + 1, taus]
 
 
-@_reads("mn k", "ProductOfElementaryHouseholderReflectors", "cusolver_orgqr_ffi", *_lapack("orgqr", "ungqr"))
-def _orgqr(node: Instruction, packed: Term, taus: Term) -> list[Term]:
+@_solves("mn k", "ProductOfElementaryHouseholderReflectors", "cusolver_orgqr_ffi", *_lapack("orgqr", "ungqr"))
+def _orgqr(solver: Solver, node: Instruction, packed: Term, taus: Term) -> list[Term]:
     if not taus.dims[1] <= packed.dims[COLUMN] <= packed.dims[ROW]:
         raise MalformedCall("it must have no more taus than columns, and no more columns than rows")
-    return [householder.orthogonal_factor(packed, taus)]
+    return [solver.orthogonal_factor(packed, taus)]
 
 
-@_reads("mn k pq", "cusolver_ormqr_ffi", *_lapack("ormqr", "unmqr"))
-def _ormqr(node: Instruction, packed: Term, taus: Term, c: Term) -> list[Term]:
+@_solves("mn k pq", "cusolver_ormqr_ffi", *_lapack("ormqr", "unmqr"))
+def _ormqr(solver: Solver, node: Instruction, packed: Term, taus: Term, c: Term) -> list[Term]:
     left, inverse = mlir_flag(node, "left"), mlir_flag(node, "transpose")
     if c.dims[ROW if left else COLUMN] != packed.dims[ROW] or taus.dims[1] > min(packed.dims[ROW:]):
         raise MalformedCall("its reflectors must have one tau each, and the length of what they reflect")
     if left:
-        return [householder.reflected(packed, taus, c, inverse)]
-    return [adjoint(householder.reflected(packed, taus, adjoint(c), not inverse))]
+        return [solver.reflected(packed, taus, c, inverse)]
+    return [adjoint(solver.reflected(packed, taus, adjoint(c), not inverse))]
 
 
 @_reads("nn", *_lapack("gehrd"))
@@ -198,21 +219,21 @@ def _sytrd(node: Instruction, a: Term) -> Sequence[Term]:
     return householder.tridiagonal(a, _is_lower(node))
 
 
-@_reads("nn", "Eigh", "cusolver_syevd_ffi", *_lapack("syevd", "heevd"))
-def _syevd(node: Instruction, a: Term) -> Sequence[Term]:
-    return spectra.eigh(a, _is_lower(node))
+@_solves("nn", "Eigh", "cusolver_syevd_ffi", *_lapack("syevd", "heevd"))
+def _syevd(solver: Solver, node: Instruction, a: Term) -> Sequence[Term]:
+    return spectra.eigh(solver, a, _is_lower(node))
 
 
-@_reads("mn", "cusolver_gesvd_ffi", "cusolver_gesvdj_ffi", "cusolver_gesvdp_ffi", *_lapack("gesdd"), *_lapack("gesvd"))
-def _gesvd(node: Instruction, a: Term) -> list[Term | None]:
+@_solves("mn", "cusolver_gesvd_ffi", "cusolver_gesvdj_ffi", "cusolver_gesvdp_ffi", *_lapack("gesdd"), *_lapack("gesvd"))
+def _gesvd(solver: Solver, node: Instruction, a: Term) -> list[Term | None]:
     if _target(node).startswith("lapack"):
         mode = mlir_letter(node, "mode", "ASN")
         has_vectors, full = mode != "N", mode == "A"
     else:
         has_vectors, full = mlir_flag(node, "compute_uv"), mlir_flag(node, "full_matrices")
-    values, u, v = spectra.svd(a, full)
     if not has_vectors:
-        return [None, values]
+        return [None, spectra.singular_values(solver, a)]
+    values, u, v = spectra.svd(solver, a, full)
     if _target(node) in ("cusolver_gesvdj_ffi", "cusolver_gesvdp_ffi"):
         return [None, values, u, v]
     if _target(node) == "cusolver_gesvd_ffi" and mlir_flag(node, "transposed"):
@@ -243,6 +264,43 @@ def _csr_times_dense(node: Instruction) -> list[Instruction]:
 
 
 READERS |= {"cusolver_syrk_ffi": _syrk, "cpu_csr_sparse_dense_ffi": _csr_times_dense}
+
+
+# What `--emit hlo` prints may be compiled again, with other flags or on a machine that has no cuSOLVER.
+
+
+def _library_call(routine: str, solver: Solver, node: Instruction) -> list[Instruction]:
+    declared = [shape.without_layout() for shape in node.shape.arrays()]
+    expected = result_shapes(routine, [x.shape.without_layout() for x in node.operands])
+    if expected != declared or not node.shape.is_tuple or len(node.shape.elements) != len(declared):
+        raise MalformedCall("its operands and results are not those of the routine")
+    if any(shape.dynamic for shape in declared):
+        raise MalformedCall("its sizes must be static")
+    a, *others = (other_order(Term(x)) for x in node.operands)
+    results: Sequence[Term]
+    match routine:
+        case "potrf":
+            results = [solver.cholesky(a, lower=True)]
+        case "getrf":
+            factors, swaps, _ = solver.lu(a)
+            results = factors, (swaps + 1).to(DType.S64)
+        case "geqrf":
+            results = solver.qr(a)
+        case "orgqr":
+            results = [solver.orthogonal_factor(a, others[0])]
+        case "ormqr" | "ormqr_adjoint":
+            results = [solver.reflected(others[0], others[1], a, inverse=routine != "ormqr")]
+        case "syevd":
+            results = spectra.eigh(solver, a, lower=True)
+        case "gesvd_values":
+            results = a, spectra.singular_values(solver, a)
+        case _:
+            values, u, v = spectra.svd(solver, a, full=False)
+            results = a, values, u, adjoint(v) if routine == "gesvd" else v
+    return [other_order(x).node for x in results]
+
+
+_SOLVING |= {CUSOLVER + routine: partial(_library_call, routine) for routine in ROUTINES}
 
 
 # These run on the host.
