@@ -150,6 +150,8 @@ class StepEmitter:
 
     def _pack(self, step: s.Pack) -> None:
         fragments, tile = step.fragments, masked(self.k, step.value)
+        if step.is_remainder:
+            tile = each(lambda value: _remainder(value, fragments.dtype), tile)
         values = [convert(tile[point], fragments.dtype) for point in points(fragments.layout.digits)]
         if fragments.dtype is DType.F32:  # Its registers go down before they go across.
             values = [to_tf32(values[first + i]) for first in range(0, len(values), 4) for i in (0, 2, 1, 3)]
@@ -231,6 +233,12 @@ class StepEmitter:
 
     def _variables(self, dtype: DType, terms: Sequence[Term]) -> Tile[Variable]:
         return Tile.of(registers(terms), lambda _: self.builder.variable(self.builder.constant(0, dtype)))
+
+
+def _remainder(value: Value, dtype: DType) -> Value:
+    """An infinity leaves nothing."""
+    rounded = convert(convert(value, dtype), value.dtype)
+    return value.eq(rounded).select(0.0, value - rounded)
 
 
 def _redefined(word: Value) -> Value:

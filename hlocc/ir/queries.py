@@ -63,7 +63,7 @@ def with_trip_count(loop: Instruction, trips: int) -> Instruction:
 
 
 def reason_outside(loop: Instruction) -> str | None:
-    """Why a `while` or a `conditional` was not put in a kernel."""
+    """Why a `while` or a `conditional` was not put in a kernel, or a softmax's maximum in one for attention."""
     found = re.search(r'outside="(.*?)"', loop.extra("frontend_attributes") or "")
     return found[1] if found else None
 

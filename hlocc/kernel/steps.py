@@ -321,6 +321,7 @@ class Pack(Step):
 
     value: Access
     fragments: Fragments
+    is_remainder: bool = False  # Whether to take what rounding to the fragments' type leaves over.
 
     @property
     def needs(self) -> Sequence[Access]:

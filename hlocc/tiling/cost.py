@@ -6,6 +6,7 @@ Fusion, tiles, splitting and `explain` all come to `price`. docs/internals/cost-
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hlocc.hardware.atoms import MMA
 from hlocc.index.digits import ceil_div
@@ -135,7 +136,8 @@ def estimate(region: Region, schedule: Schedule, target: Target) -> Estimate:
         if part.tiling:
             threads = WARPGROUP_SIZE if part.tiling.tiles.has_epilogue_role else part.threads
             block_bytes = max(block_bytes, _typical_demand(part.tiling)[1])  # Most blocks have whole tiles.
-            works.append(_product_work(part.tiling, target, device_bytes, block_bytes, instructions * threads))
+            work = _product_work(part.tiling, target, device_bytes, block_bytes, instructions * threads)
+            works.append(_skipping(work, part.skipped))
             continue
         waiting_us = iterations * LOAD_LATENCY_US + instructions * DEPENDENT_INSTRUCTION_US + part.serial_us
         cache_us, arithmetic_us = cache_time(block_bytes, target), _issue_time(instructions * part.threads, target)
@@ -283,12 +285,19 @@ def _product_work(tiling: Tiling, target: Target, device_bytes: float, block_byt
     )
 
 
+def _skipping(work: Work, skipped: float) -> Work:
+    """Some block may still take every trip."""
+    waiting_us = max(work.waiting_us * (1 - skipped), work.waiting_us / work.waves)
+    return replace(work, waves=work.waves * (1 - skipped), waiting_us=waiting_us) if skipped else work
+
+
 def _multiplying_time(tiling: Tiling, target: Target) -> float:
     """For one block's whole tiles, by the tensor cores or by the shared memory that they read, whichever is slower."""
     tiles, tensor_us, shared_bytes = tiling.tiles, 0.0, 0
     for product in tiling.problem.products:
         columns, dtype = tiling.accumulated(product.n), product.right.dtype
         depth_bytes = tiling.runs(product) * tiling.depth_trips(product) * tiling.depth(product) * dtype.bytes
+        depth_bytes *= product.pieces
         tensor_us += tiles.m * columns * depth_bytes * target.multiprocessors / target.tensor_flops_per_us
         left_reads = tiles.warps_n if tiles.atom is MMA else columns // tiling.instruction_columns(columns, dtype)
         right_reads = tiles.warps_m * WARP_SIZE // tiles.atom.threads

@@ -18,12 +18,22 @@ ALGORITHM_TYPES = {
     "dot_tf32_tf32_f32": DType.F32,
 }
 FAST_FP8 = "dot_any_f8_any_f8_f32_fast_accum"
+IN_PIECES = "dot_bf16_bf16_f32_x3"
+
+
+def piece_count(node: Instruction) -> int:
+    """Attention multiplies f32 weights by a bf16 matrix as two bf16 pieces: closer than TF32, and in as much time."""
+    types = [operand.shape.dtype for operand in node.operands]
+    is_mixed = node.op is Op.DOT and types == [DType.F32, DType.BF16]
+    return 2 if is_mixed and node.attrs_as(Dot).algorithm == IN_PIECES else 1
 
 
 def tensor_type(region: Region, node: Instruction, options: Options) -> DType | None:
     """F32 stands for TF32. None means that tensor cores would lose precision that the program is owed."""
     record, operand, result = node.attrs, node.operands[0].shape.dtype, node.shape.dtype
     assert isinstance(record, Dot | Convolution)
+    if piece_count(node) > 1:
+        return DType.BF16
     if result.bits > 32:
         return None
     if operand.is_integer and result.is_integer:

@@ -32,6 +32,7 @@ class Part:
     instructions: int = 0  # What each thread executes that `reads` does not show.
     resident: int | None = None  # If given, at most so many blocks are launched, and its steps loop over the rest.
     serial_us: float = 0  # Of updates that wait for each other, which `reads` does not show either.
+    skipped: float = 0  # The share of its loops' trips that a mask saves, as far as is known before it runs.
 
     @property
     def grid(self) -> int:

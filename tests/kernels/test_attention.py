@@ -16,6 +16,7 @@ from hlocc.runtime.host import Host
 from hlocc.sim.simulator import Simulator
 from hlocc.target import TARGETS
 from hlocc.tiling.metrics import flops
+from hlocc.tools.explain.explanation import Explanation
 from tests.kernels.harness import Outcome
 from tests.kernels.test_hopper import needs_nvdisasm, sass_of
 from tests.support import graph_of, needs_ptxas
@@ -113,7 +114,7 @@ def test_full_size_kernels_use_the_tensor_cores_and_do_not_spill(arch, instructi
         ("backward", "sm_80", 3),
         ("backward", "sm_90a", 3),
         ("backward_grouped", "sm_90a", 3),
-        ("backward_dropout", "sm_86", 3),
+        ("backward_dropout", "sm_86", 2),
         ("dropout", "sm_90a", 1),
         ("causal_dropout", "sm_90a", 1),
         ("difference", "sm_80", 1),
@@ -130,9 +131,85 @@ def test_scores_are_recomputed_and_never_written(name, arch, kernels):
     assert all(array.size < scores for launch in outcome.launches for array in launch.shape.arrays())
 
 
-@pytest.mark.parametrize("name", ["weights_returned", "over_heads", "logsumexp_returned"])
+def arrays_of_scores(outcome):
+    """How many the launches write."""
+    problem = attentions(outcome)[0].tiling.problem
+    sizes = [array.size for launch in outcome.launches for array in launch.shape.arrays()]
+    return sum(size >= problem.batch * problem.m * problem.n for size in sizes)
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "written"),
+    [
+        ("backward_through_maximum", "sm_90a", 0),
+        ("maximum_in_the_loss", "sm_80", 0),
+        ("backward_sinks", "sm_80", 0),
+        ("backward_temperature", "sm_80", 0),
+        ("backward_bias", "sm_80", 1),
+        ("weights_returned", "sm_90a", 1),
+    ],
+)
+def test_only_scores_that_are_asked_for_are_written(name, arch, written):
+    assert arrays_of_scores(check(source(name), arch=arch)) == written
+
+
+@pytest.mark.parametrize("name", ["over_heads", "logsumexp_returned"])
 def test_near_misses_stay_apart(name):
     assert not attentions(check(source(name)))
+
+
+def test_a_row_with_only_sinks_gives_zeros():
+    assert len(attentions(check(source("leading_sinks"), np.tri(70, k=-5)))) == 1
+
+
+def test_a_random_mask_is_kept_as_bits():
+    assert arrays_of_scores(check(source("backward_random_dropout"), (7, 8), arch="sm_80", multiprocessors=40)) == 0
+
+
+def test_dropout_of_a_whole_row_of_nan_gives_zeros():
+    compilation = compiled(source("dropout"))
+    arrays = inputs(compilation)
+    arrays[0][0, :2], arrays[3][0, 0] = np.nan, False
+    (got,) = run(compilation, arrays)
+    assert not got[0, 0].any() and np.isnan(got[0, 1].astype(np.float32)).all()
+
+
+def test_an_int8_cache():
+    assert attentions(check(source("int8_cache"), *np.random.default_rng(1).integers(-128, 128, (2, 2, 300, 64))))
+
+
+def test_segments_skip_tiles_forward_and_backward():
+    segments = np.repeat([1, 2, 3, 4, 0], [128, 120, 136, 125, 3])
+    outcome = check(source("backward_segments"), segments, arch="sm_80", multiprocessors=40)
+    assert outcome.total("tensor_flops") < 0.6 * sum(map(flops, outcome.launches))
+
+
+@pytest.mark.parametrize(("fill", "arch"), [(-np.inf, "sm_80"), (-1e9, "sm_90a")])
+def test_a_mask_in_an_array_skips_tiles_but_keeps_empty_rows(fill, arch):
+    is_seen = abs(np.arange(640)[:, None] - np.arange(640)) < 30
+    is_seen[600] = False
+    outcome = check(source("added_mask"), np.where(is_seen, 0, fill), arch=arch, multiprocessors=40)
+    assert outcome.total("tensor_flops") < 0.8 * sum(map(flops, outcome.launches))
+
+
+def explained(text, **options):
+    return Explanation(compiled(text, multiprocessors=132, **options))
+
+
+def test_explain_prices_the_tiles_that_a_causal_mask_skips():
+    launches = explained(resized("backward", _270=4096, _2=16)).launches
+    forward = next(launch for launch in launches if launch.kind == "attention")
+    assert 40 < int(forward.skipping.removesuffix("%")) <= 50
+    assert forward.us < forward.flops / TARGETS["sm_90a"].tensor_flops_per_us
+
+
+def test_explain_says_that_data_decides_what_is_skipped():
+    assert any("the data" in (launch.skipping or "") for launch in explained(source("added_mask")).launches)
+
+
+def test_explain_says_why_attention_was_not_fused():
+    reasons = [x.reason for x in explained(resized("backward", _270=512).replace("bf16", "f32"), tf32=False).boundaries]
+    assert any("not fused as attention, since its products are not for tensor cores" in reason for reason in reasons)
 
 
 def test_full_precision_is_kept():

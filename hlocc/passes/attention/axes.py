@@ -20,7 +20,7 @@ Order = tuple[NamedAxis, ...]  # Most significant first.
 
 
 class Mismatch(Exception):
-    """This is not attention, or none that can be fused."""
+    """This is not attention, or none that can be fused. It says why, for `explain`."""
 
 
 class TooCoarse(Exception):
@@ -59,7 +59,7 @@ def grouped(order: Order, dims: Sequence[int]) -> list[Order]:
         while size > 1:
             axis = next(axes)
             if size % axis.size:
-                raise TooCoarse(axis, size) if axis.size % size == 0 else Mismatch()
+                raise TooCoarse(axis, size) if axis.size % size == 0 else Mismatch("a reshape mixes its axes")
             group, size = (*group, axis), size // axis.size
         groups.append(group)
     return groups

@@ -11,9 +11,13 @@ from hlocc.ir.ops import Op
 from hlocc.ir.queries import SOFTMAX, constant_of, marked
 from hlocc.ir.term import Term
 from hlocc.options import Options
-from hlocc.passes.attention.axes import Labelled, LabelledDot, Order, among, joined, size_of, without
+from hlocc.passes.attention.axes import Labelled, Order, among, joined, size_of, without
+from hlocc.passes.attention.dropout import with_packed_masks
 from hlocc.passes.attention.kernels import KernelWriter, Roles
-from hlocc.passes.attention.scores import Proportion, Scores, Sink, unconverted
+from hlocc.passes.attention.row_sums import row_sum
+from hlocc.passes.attention.scores import Factor, Proportion, Scores, Sink, unconverted
+from hlocc.passes.attention.spans import Spans, find_spans
+from hlocc.passes.attention.terms import vanishes_with_weights
 from hlocc.support.frozen import frozen
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -39,7 +43,8 @@ class Rewriter:
     def __init__(self, scores: Scores, options: Options) -> None:
         self.scores, self.options = scores, options
         self.replacements: dict[Instruction, Instruction] = {}
-        self._sides: dict[Instruction, tuple[Op, Labelled]] = {}
+        self._sides: dict[Instruction, Factor] = {}
+        self._spans: Spans | None = None
 
     def rewrite(self) -> dict[Instruction, Instruction]:
         scores = self.scores
@@ -48,28 +53,39 @@ class Rewriter:
         for sink in others:
             if (proportion := scores.proportion(sink)) and _fit([*online, sink]):
                 online[sink] = proportion
-        self._softmax(online)
+        total = self._softmax(online)
         kernels: list[list[Sink]] = []
         for sink in others:
-            if sink not in online and not self._through_output(sink):
-                if kernel := next((kernel for kernel in kernels if self._can_join(kernel, sink)), None):
-                    kernel.append(sink)
-                else:
-                    kernels.append([sink])
+            if sink in online:
+                continue
+            if value := row_sum(scores, sink, total):
+                self._replace(sink, value.node, value.order)
+            elif kernel := next((kernel for kernel in kernels if self._can_join(kernel, sink)), None):
+                kernel.append(sink)
+            else:
+                kernels.append([sink])
         for kernel in kernels:
             self._recompute(kernel)
+        if scores.kept:
+            self._keep()
         return self.replacements
 
     def _replace(self, sink: Sink, value: Instruction, order: Order) -> None:
+        if folded := without(order, sink.result.order):
+            value = build.reduce_sum(Labelled(value, order).arranged(sink.result.order, folded), [1])
+            order = sink.result.order
         value = Labelled(build.convert(value, sink.node.shape.dtype), order).arranged(*sink.result.groups)
         self.replacements[sink.node] = build.inherit(value, sink.node)
 
-    def _softmax(self, online: dict[Sink, Proportion]) -> None:
-        """The maximum starts out finite, so that a row that is masked so far has weights of 0."""
+    def _softmax(self, online: dict[Sink, Proportion]) -> Labelled:
+        """Gives each row's total. The maximum starts out finite, so that a row masked so far has weights of 0."""
         scores, sink = self.scores, self.scores.maximum
         roles = Roles.of(scores, [sink, *online]).split(self.options.target)
-        writer = KernelWriter(scores, roles, sink.node)
+        writer = KernelWriter(scores, roles, sink.node, self.options)
         logits = Term(writer.copy(sink.term, {}))
+        self._spans = find_spans(scores, roles, self.options.target)
+        if self._spans and not self._spans.is_provable and (inside := self._spans.inside(writer)):
+            logits = logits.where(inside, -math.inf)
         start = constant_of(sink.node.operands[1]) or 0
         top = _maximum(logits, 2, max(start, LOWEST))
         exps = Term(marked((logits - top.repeat(2, logits.dims[2])).apply(Op.EXP).node, SOFTMAX))
@@ -80,13 +96,14 @@ class Rewriter:
         for other, proportion in online.items():
             term = exps
             for op, factor in reversed(proportion.inner):
-                term = term.apply(op, Term(writer.side(factor)))
+                side = Term(writer.side(factor))
+                term = term.where(side, 0) if op is Op.SELECT else term.apply(op, side)
             fold = Term(writer.fold(other, term.node) if other.product or proportion.inner else total)
             if other in finished:
                 fold = (fold / Term(total).repeat(2, fold.dims[2])).to(other.node.shape.dtype)
             folds[other] = build.inherit(fold.node, other.node)
         totals = list(dict.fromkeys([top.node, total, *folds.values()]))
-        results = dict(zip(totals, _joined_parts(list(map(Term, writer.finish(totals, self.options))), roles)))
+        results = dict(zip(totals, _joined_parts(list(map(Term, writer.finish(totals))), roles)))
 
         rows = _Rows((without(roles.batch, roles.parts), roles.rows), results[total], start)
         maximum = Labelled(rows.unless_empty(results[top.node], -math.inf).node, joined(rows.groups))
@@ -95,7 +112,9 @@ class Rewriter:
             value, groups = results[folds[other]], (*rows.groups, other.width) if other.product else rows.groups
             value = value if other in finished else self._with_outer_factors(value, groups, proportion, rows)
             self._replace(other, value.node, joined(groups))
-        self._hand_on(maximum, rows.unless_empty(rows.total, math.nan))
+        as_written = rows.unless_empty(rows.total, math.nan)
+        self._hand_on(maximum, as_written)
+        return Labelled(as_written.node, maximum.order)
 
     def _only_normalises(self, proportion: Proportion) -> bool:
         return [(op, self.scores.is_denominator(x)) for op, x in proportion.outer] == [(Op.DIVIDE, True)]
@@ -106,19 +125,30 @@ class Rewriter:
         for op, factor in reversed(proportion.outer):
             if op is Op.SELECT:
                 value = rows.unless_empty(value, 0)
+            elif op is Op.OR:
+                columns = among(factor.order, self.scores.maximum.columns)
+                kept, flags = without(factor.order, columns), Labelled(with_packed_masks(factor.node), factor.order)
+                is_any = Term(flags.arranged(kept, columns)).reduce(Op.OR, False, [1])
+                value = value.where(Term(Labelled(is_any.node, kept).arranged(*groups)), 0)
             else:
                 value = value.apply(op, Term(factor.arranged(*groups)).to(DType.F32))
         return value
 
     def _hand_on(self, maximum: Labelled, total: Term) -> None:
-        """Later kernels get the maximum before it is rounded, and multiply by the reciprocal of the sum."""
+        """Later kernels get the maximum before it is rounded, and multiply where the program divides whole rows."""
         scores = self.scores
         self._sides[scores.shifted] = Op.SUBTRACT, maximum
         reciprocal = Labelled(build.inherit((1 / total).node, scores.exp), maximum.order)
+        before_maximum = scores.behind([scores.maximum.term])  # Every kernel must round these alike.
         for node in scores.arrays:
-            divisors = scores.sides(node) if node.op is Op.DIVIDE and node.operands[0] in scores.arrays else []
-            if any(map(scores.is_denominator, divisors)):
+            if node.op is not Op.DIVIDE or node.operands[1] in scores.arrays:
+                continue
+            (divisor,), value = scores.sides(node), constant_of(node.operands[1])
+            if scores.is_denominator(divisor):
                 self._sides[node] = Op.MULTIPLY, reciprocal
+            elif node not in before_maximum and not among(divisor.order, scores.maximum.columns):
+                inverse = build.constant(1 / value, DType.F32) if value else (1 / Term(divisor.node).to(DType.F32)).node
+                self._sides[node] = Op.MULTIPLY, Labelled(inverse, () if value else divisor.order)
 
     def _can_join(self, kernel: list[Sink], sink: Sink) -> bool:
         needs = [side.node for node in self.scores.behind([sink.term]) for side in self.scores.sides(node)]
@@ -128,37 +158,30 @@ class Rewriter:
 
     def _recompute(self, sinks: list[Sink]) -> None:
         roles = Roles.of(self.scores, sinks)
-        writer = KernelWriter(self.scores, roles, sinks[0].node)
-        totals = [writer.fold(sink, writer.copy(sink.term, self._sides)) for sink in sinks]
-        for sink, result in zip(sinks, writer.finish(totals, self.options)):
+        writer = KernelWriter(self.scores, roles, sinks[0].node, self.options)
+        terms = [Term(writer.copy(sink.term, self._sides)) for sink in sinks]
+        may_skip = all(vanishes_with_weights(self.scores, sink.term) for sink in sinks)
+        if may_skip and self._spans and (inside := self._spans.inside(writer)):
+            terms = [term.where(inside, 0) for term in terms]
+        totals = [writer.fold(sink, term.node) for sink, term in zip(sinks, terms)]
+        for sink, result in zip(sinks, writer.finish(totals)):
+            if self._counts_ties(sink):  # The program divides by this, so it must not depend on how kernels round.
+                result = Term(result).apply(Op.MAXIMUM, 1).node
             self._replace(sink, result, roles.batch + roles.rows + sink.width)
 
-    def _through_output(self, sink: Sink) -> bool:
-        """Replace the sum of `P * dot(dO, V)` over the keys by that of `dO * dot(P, V)` over the features, if it is."""
-        scores, term = self.scores, unconverted(sink.term)
-        negated = term.op is Op.NEGATE
-        term = unconverted(term.operands[0]) if negated else term
-        if sink.product or term.op is not Op.MULTIPLY:
-            return False
-        factors = [unconverted(operand) for operand in term.operands]
-        for weights, dot in (factors, factors[::-1]):
-            for output in scores.sinks:
-                is_alike = unconverted(output.term) is weights and set(output.columns) == set(sink.columns)
-                if is_alike and dot in scores.dots and (gradient := _cotangent(scores.dots[dot], output)):
-                    kept = self._as_stored(output.result)
-                    axes = [(axis,) for axis in kept.order]
-                    a, b = (Term(x.arranged(*axes)).to(DType.F32) for x in (gradient, kept))
-                    total = (a * b).sum(kept.order.index(axis) for axis in output.width)
-                    self._replace(sink, (-total if negated else total).node, without(kept.order, output.width))
-                    return True
-        return False
+    def _counts_ties(self, sink: Sink) -> bool:
+        term = unconverted(sink.term)
+        is_tie = term.op is Op.CONVERT and unconverted(term.operands[0]) in self.scores.ties
+        return is_tie and not sink.product and set(sink.columns) == set(self.scores.maximum.columns)
 
-    def _as_stored(self, array: Labelled) -> Labelled:
-        """After the transposes that it goes through anyway, so that the kernel writes it only once."""
-        users = self.scores.computation.users
-        while len(users[array.node]) == 1 and users[array.node][0].op is Op.TRANSPOSE:
-            array = array.user(users[array.node][0])
-        return array
+    def _keep(self) -> None:
+        """Scores that must be written are computed once more, by instructions that the fusion pass will join."""
+        scores = self.scores
+        sinks = [Sink(scores.arrays[node], node, scores.maximum.columns) for node in scores.kept]
+        roles = Roles.of(scores, sinks)
+        writer = KernelWriter(scores, roles, sinks[0].node, self.options)
+        for sink in sinks:
+            self._replace(sink, writer.copy(sink.term, self._sides), roles.batch + roles.rows + roles.columns)
 
 
 def _fit(sinks: list[Sink]) -> bool:
@@ -179,21 +202,3 @@ def _joined_parts(totals: list[Term], roles: Roles) -> list[Term]:
     top = _maximum(tops, 1, LOWEST)
     shares = (tops - top.repeat(1, count)).apply(Op.EXP)
     return [top, *((other * shares.broadcast(other.dims, (0, 1, 2))).sum([1]) for other in others)]
-
-
-def _cotangent(dot: LabelledDot, output: Sink) -> Labelled | None:
-    """The dot's other operand, with the output's axes, if one is the output's matrix and its features are folded."""
-    if not output.product:
-        return None
-    matrix = output.product.groups[1 - output.side]
-    for side in (0, 1):
-        if dot.node.operands[side] is output.node.operands[1 - output.side]:
-            own = joined(dot.groups[side])
-            if [axis.size for axis in own] != [axis.size for axis in joined(matrix)]:
-                continue
-            renamed = dict(zip(own, joined(matrix)))
-            changed = {axis for axis in own if renamed[axis] is not axis}
-            other = dot.operand(1 - side)
-            if changed == set(dot.contracted) and not among(other.order, output.columns):
-                return Labelled(other.node, tuple(renamed.get(axis, axis) for axis in other.order))
-    return None

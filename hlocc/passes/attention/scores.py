@@ -3,18 +3,21 @@
 import math
 from collections.abc import Collection, Iterable
 
-from hlocc.ir.attrs import Dims
+from hlocc.ir.attrs import Comparison, Dims
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, post_order
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import constant_of, reducer_op
-from hlocc.passes.attention.axes import Labelled, LabelledDot, Mismatch, Order, among, joined, without
+from hlocc.passes.attention.axes import Labelled, LabelledDot, Mismatch, Order, among, joined, size_of, without
 from hlocc.support.frozen import frozen
 
 FLOATS = (DType.BF16, DType.F16, DType.F32)
 VIEWS = (Op.RESHAPE, Op.TRANSPOSE)
 MOST_SCORE_ARRAYS = 200
 NEEDS_ITS_TYPE = (Op.BITCAST_CONVERT, Op.REDUCE_PRECISION, Op.STOCHASTIC_CONVERT)
+DEEPEST_RECOMPUTED = 256  # Of a dot whose scores are written anyway.
+
+Factor = tuple[Op, Labelled]  # A multiplication, a division, or a select that gives zero where the array is not set.
 
 
 @frozen(eq=False)
@@ -23,7 +26,7 @@ class Sink:
 
     result: Labelled
     term: Instruction
-    columns: Order  # The axes that it folds.
+    columns: Order  # The axes that a kernel folds. A sum may fold others too, afterwards.
     product: LabelledDot | None = None
     side: int = 0  # Of the product's operands, that which is the term.
 
@@ -40,8 +43,8 @@ class Sink:
 class Proportion:
     """A term as the softmax's exponential times, or over, other arrays."""
 
-    inner: tuple[tuple[Op, Labelled], ...]  # Those that vary along the columns.
-    outer: tuple[tuple[Op, Labelled], ...]  # Those that can wait until the columns are folded, and masks.
+    inner: tuple[Factor, ...]  # Those that vary along the columns.
+    outer: tuple[Factor, ...]  # Those that can wait until the columns are folded, and masks.
 
 
 def derived_from_dots(computation: Computation) -> set[Instruction]:
@@ -66,20 +69,34 @@ def unconverted(node: Instruction) -> Instruction:
 
 
 class Scores:
-    """All arrays that are joined to a softmax's logits element for element. Raises Mismatch if any must be stored."""
+    """All arrays that are joined to a softmax's logits element for element."""
 
     def __init__(
         self, computation: Computation, derived: Collection[Instruction], maximum: Instruction, order: Order
     ) -> None:
         self.computation, self.order = computation, order
         self.arrays = self._flood(Labelled(maximum.operands[0], order), derived)
-        folds = {user: None for node in self.arrays for user in computation.users[node] if not self._passes_on(user)}
-        self.sinks = [self._sink(node, maximum) for node in sorted(folds, key=computation.position.__getitem__)]
-        self.maximum = next(sink for sink in self.sinks if sink.node is maximum)
         self.dots = {node: LabelledDot.of_result(array) for node, array in self.arrays.items() if node.op is Op.DOT}
+        self.maximum = self._maximum(maximum)
+
+        self.sinks: list[Sink] = []
+        self.kept = {node: None for node in self.arrays if node is computation.root}  # Those that must be written.
+        ends = {user: None for node in self.arrays for user in computation.users[node] if not self._passes_on(user)}
+        for node in sorted(ends, key=computation.position.__getitem__):
+            if sink := self.maximum if node is maximum else self._sink(node):
+                self.sinks.append(sink)
+            else:
+                self.kept |= {operand: None for operand in node.operands if operand in self.arrays}
+        if not any(sink.product for sink in self.sinks):
+            raise Mismatch("no product takes its weights alone")
+        if self.kept and any(size_of(dot.contracted) > DEEPEST_RECOMPUTED for dot in self.dots.values()):
+            raise Mismatch("its scores are needed in memory, and would take long to compute again")
+
         shifts = [node for node in self.arrays if any(unconverted(x.node) is maximum for x in self.sides(node))]
-        if len(shifts) != 1 or computation.root in self.arrays or not any(sink.product for sink in self.sinks):
-            raise Mismatch
+        self.ties = [node for node in shifts if self._is_tie(node)]  # They give the maximum its gradient.
+        shifts = [node for node in shifts if node not in self.ties]
+        if len(shifts) != 1:
+            raise Mismatch("its softmax does not just subtract the maximum itself")
         self.shifted, self.exp = shifts[0], self._exp_of(shifts[0])
 
     def _passes_on(self, user: Instruction) -> bool:
@@ -92,39 +109,67 @@ class Scores:
             node = array.node
             if node in arrays:
                 if arrays[node] != array:
-                    raise Mismatch
+                    raise Mismatch(f"'{node.name}' is used with its axes in two orders")
                 continue
             arrays[node] = array
-            if len(arrays) > MOST_SCORE_ARRAYS or node.shape.dtype not in (*FLOATS, DType.PRED):
-                raise Mismatch
-            if node.op in NEEDS_ITS_TYPE or (node.op is not Op.DOT and node.any_operand(_is_wide)):
-                raise Mismatch
+            if len(arrays) > MOST_SCORE_ARRAYS:
+                raise Mismatch(f"its scores go through over {MOST_SCORE_ARRAYS} instructions")
+            is_wide = node.op is not Op.DOT and node.any_operand(_is_wide)
+            if is_wide or node.op in NEEDS_ITS_TYPE or node.shape.dtype not in (*FLOATS, DType.PRED):
+                raise Mismatch(f"'{node.name}' cannot be computed in f32")
             if node.op is not Op.DOT:
                 pending += [array.operand(i) for i, operand in enumerate(node.operands) if operand in derived]
             pending += [array.user(x) for x in self.computation.users[node] if x in derived and x.op is not Op.DOT]
         return arrays
 
-    def _sink(self, node: Instruction, maximum: Instruction) -> Sink:
-        sides = [side for side, operand in enumerate(node.operands) if operand in self.arrays]
-        if len(sides) != 1 or node in self.arrays or node.shape.dtype not in FLOATS:
-            raise Mismatch
-        term = self.arrays[node.operands[sides[0]]]
-        if node.op is Op.DOT:
-            product = LabelledDot.of_operand(node, sides[0], term.groups)
-            return Sink(product.result, term.node, product.contracted, product, sides[0])
-        start = constant_of(node.operands[1]) if node.op is Op.REDUCE else None
-        if start is None or not (start < math.inf if node is maximum else start == 0 and _is_sum(node)):
-            raise Mismatch
+    def _maximum(self, node: Instruction) -> Sink:
+        start = constant_of(node.operands[1])
+        if start is None or not start < math.inf:
+            raise Mismatch("its maximum does not start from a number")
+        return self._reduction(node)
+
+    def _reduction(self, node: Instruction) -> Sink:
+        term = self.arrays[node.operands[0]]
         columns = joined(term.groups[d] for d in sorted(node.attrs_as(Dims).dimensions))
         return Sink(Labelled(node, without(term.order, columns)), term.node, columns)
 
+    def _sink(self, node: Instruction) -> Sink | None:
+        """None if it needs the scores in memory."""
+        sides = [side for side, operand in enumerate(node.operands) if operand in self.arrays]
+        if node in self.arrays or is_maximum(node):
+            raise Mismatch(f"'{node.name}' starts another softmax or more scores from them")
+        if len(sides) != 1 or not node.shape.is_array or node.shape.dtype not in FLOATS:
+            return None
+        if node.op is Op.DOT:
+            term = self.arrays[node.operands[sides[0]]]
+            product = LabelledDot.of_operand(node, sides[0], term.groups)
+            return Sink(product.result, term.node, product.contracted, product, sides[0])
+        if node.op is not Op.REDUCE or constant_of(node.operands[1]) != 0 or not _is_sum(node):
+            return None
+        # A sum over the batch alone, as for the gradient of a bias, has a result for each query and key.
+        sink, keys = self._reduction(node), self.maximum.columns
+        free = [dot.free(side) for dot in self.dots.values() for side in (0, 1)]
+        queries = next((axes for axes in free if not among(axes, keys)), ())
+        columns = keys if set(keys) <= set(sink.columns) else among(sink.columns, queries)
+        is_whole = columns is keys or (queries and max(queries, key=lambda axis: axis.size) in columns)
+        return Sink(sink.result, sink.term, columns) if is_whole else None
+
+    def _is_logits_and_maximum(self, node: Instruction) -> bool:
+        is_logits = unconverted(node.operands[0]) is unconverted(self.maximum.term)
+        return is_logits and self.is_result_of(self.maximum, self.arrays[node].operand(1))
+
+    def _is_tie(self, node: Instruction) -> bool:
+        return node.attrs == Comparison("EQ") and self._is_logits_and_maximum(node)
+
     def _exp_of(self, shifted: Instruction) -> Instruction:
-        if shifted.op is not Op.SUBTRACT or unconverted(shifted.operands[0]) is not unconverted(self.maximum.term):
-            raise Mismatch
         exps = [node for node in self.arrays if node.op is Op.EXP and unconverted(node.operands[0]) is shifted]
-        if not exps or not self.is_result_of(self.maximum, self.arrays[shifted].operand(1)):
-            raise Mismatch
+        if not exps or shifted.op is not Op.SUBTRACT or not self._is_logits_and_maximum(shifted):
+            raise Mismatch("its softmax does not just subtract the maximum itself")
         return exps[0]
+
+    def is_zeroing(self, node: Instruction) -> bool:
+        """Whether it selects scores or zero, by something that is not made of scores."""
+        return node.op is Op.SELECT and node.operands[0] not in self.arrays and constant_of(node.operands[2]) == 0
 
     @staticmethod
     def is_result_of(sink: Sink, array: Labelled) -> bool:
@@ -153,23 +198,29 @@ class Scores:
         """If the sink can be computed along with the maximum."""
         if set(sink.columns) != set(self.maximum.columns):
             return None
-        inner: list[tuple[Op, Labelled]] = []
-        outer: list[tuple[Op, Labelled]] = []
+        inner: list[Factor] = []
+        outer: list[Factor] = []
         node = unconverted(sink.term)
         while node is not self.exp:
             own = [i for i, operand in enumerate(node.operands) if operand in self.arrays]
             scales = len(own) == 1 and (node.op is Op.MULTIPLY or (node.op is Op.DIVIDE and own == [0]))
-            if not scales and not self._masks_again(node):
+            if not scales and not self.is_zeroing(node):
                 return None
-            factor = self.sides(node)[0]
-            (inner if scales and among(factor.order, sink.columns) else outer).append((node.op, factor))
+            array = self.sides(node)[0]
+            if scales:
+                (inner if among(array.order, sink.columns) else outer).append((node.op, array))
+            elif self._masks_again(node):
+                outer.append((Op.SELECT, array))
+            else:  # A row of NaN still gives zero if none of it is selected.
+                inner.append((Op.SELECT, array))
+                outer.append((Op.OR, array))
             node = unconverted(node.operands[own[0]])
         if sink.product and sink.term.shape.dtype is DType.F16 and (inner or not all(map(self._normalises, outer))):
             return None  # The weights would be narrowed at another scale than the program's, and f16 has little range.
         early = [factor.node for _, factor in inner] + ([sink.node.operands[1 - sink.side]] if sink.product else [])
         return None if self.depends(early, [self.maximum]) else Proportion(tuple(inner), tuple(outer))
 
-    def _normalises(self, factor: tuple[Op, Labelled]) -> bool:
+    def _normalises(self, factor: Factor) -> bool:
         op, array = factor
         return op is Op.SELECT or (op is Op.DIVIDE and self.is_denominator(array))
 
@@ -189,7 +240,8 @@ class Scores:
     def is_denominator(self, array: Labelled) -> bool:
         """Whether it is the sum of each row's exponentials."""
         sums = (sink for sink in self.sinks if not sink.product and unconverted(sink.term) is self.exp)
-        return any(set(x.columns) == set(self.maximum.columns) and self.is_result_of(x, array) for x in sums)
+        rows = set(self.maximum.result.order)
+        return any(set(x.result.order) == rows and self.is_result_of(x, array) for x in sums)
 
 
 def _is_wide(node: Instruction) -> bool:

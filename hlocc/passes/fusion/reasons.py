@@ -97,6 +97,9 @@ class Reasons:
         for holder in (producer.holder, consumer.holder):
             if nature := _not_a_kernel(holder):
                 return Reason("not a kernel", f"'{holder.name}' {nature[0]}", nature[1])
+        for node in (*producer.nodes, *consumer.nodes):
+            if node.op is Op.REDUCE and (reason := reason_outside(node)):
+                return Reason("refused", f"the softmax at '{node.name}' is not fused as attention, since {reason}")
         if barrier:
             text = f"the {barrier.op} '{barrier.name}' lies between them, and no kernel may span one"
             return Reason("barrier", text, "remove it; in JAX it comes from checkpoint or optimization_barrier")

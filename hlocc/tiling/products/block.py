@@ -5,6 +5,7 @@ maximum, so all three get one loop. Its terms need the first product, which is t
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from hlocc.index.digits import loop_digit
 from hlocc.index.expr import ZERO, Expr, digits_of, unguarded
@@ -33,6 +34,7 @@ from hlocc.kernel.steps import (
 )
 from hlocc.kernel.storage import Accumulator, Fragments, Total
 from hlocc.options import Options
+from hlocc.tiling.precision import piece_count
 from hlocc.tiling.products.dataflow import Dataflow
 from hlocc.tiling.products.epilogues import from_accumulators, through_shared_memory
 from hlocc.tiling.products.masks import Masking, find_masking, lowest
@@ -52,19 +54,20 @@ MODERATE = loop_digit("moderate", 2)
 def plan_block(outline: Outline, tiling: Tiling, options: Options) -> Part:
     places, tiles = Places(outline, tiling), tiling.tiles
     multiplier = Multiplier(places)
+    skipped = 0.0
     with multiplier.scope(None) as steps:
         if outline.span:
             epilogue, roots = from_accumulators(places, options.target)
             folder = _Folder(multiplier, roots)
             steps += [*folder.provide(folder.dataflow.frontier(roots)), *epilogue]
-            reads = folder.dataflow.reads
+            reads, skipped = folder.dataflow.reads, min(folder.skipped, default=0)
         else:
             epilogue, reads = through_shared_memory(places, options.target)
             steps += [*multiplier.multiply(outline.products), *epilogue]
     reads = reads | trace(outline.region, [stage.value for stage in multiplier.staged.values()])
     grid = min(tiling.blocks, options.target.multiprocessors) if tiles.is_persistent else None
     body = (Persist(grid, tuple(steps)),) if grid else tuple(steps)
-    return Part(_title(outline), tiling.blocks, tiles.threads, body, reads, tiling, resident=grid)
+    return Part(_title(outline), tiling.blocks, tiles.threads, body, reads, tiling, resident=grid, skipped=skipped)
 
 
 def _title(outline: Outline) -> str:
@@ -83,7 +86,7 @@ class _Folder:
         self.dataflow = Dataflow(outline.region, self.frame, outline.lead, nodes, outline.levels, roots)
         self.phases = self.dataflow.phases(outline.softmax)
         self.known: set[Access] = set()
-        self.loops = 0
+        self.skipped: list[float] = []  # By each loop so far.
 
     def provide(self, wanted: Sequence[Access]) -> Iterator[Step]:
         """Steps after which these products and folds are known."""
@@ -164,12 +167,13 @@ class _Folder:
 
     def _loop(self, body: Steps, masking: Masking) -> Iterator[Step]:
         # Digits of one name and size are the same digit, and each pass has bounds of its own.
-        step, self.loops = self.places.step, self.loops + 1
-        first, end = loop_digit(f"first{self.loops}", step.size + 1), None
+        step, number = self.places.step, len(self.skipped) + 1
+        self.skipped.append(masking.skipped(step.size))
+        first, end = loop_digit(f"first{number}", step.size + 1), None
         if masking.starts:
             yield Let(first, "max", masking.starts)
         if masking.starts or masking.ends:
-            end = loop_digit(f"end{self.loops}", step.size + 1)
+            end = loop_digit(f"end{number}", step.size + 1)
             yield Let(end, "min", masking.ends or (ZERO + step.size,))
         yield Loop(step, body, first.expr if masking.starts else ZERO, end.expr if end else None)
 
@@ -212,10 +216,16 @@ class _FoldGroup:
             operands = [operand.element for operand in operands]  # It has masked them.
         for fold, accumulator in self.accumulators.items():
             yield from self._rescale(fold, accumulator)
-        for mma, operand in zip(mmas, operands):
+        products = []
+        for fold, mma, operand in zip(self.accumulators, mmas, operands):
             assert isinstance(mma.left, Fragments)
             yield Pack(operand, mma.left)
-        yield from mmas
+            products.append(mma)
+            if piece_count(fold.node) > 1:
+                rest = replace(mma.left, name=f"{mma.left.name}.rest")
+                yield Pack(operand, rest, is_remainder=True)
+                products.append(replace(mma, left=rest, adds=True))
+        yield from products
 
     def _weigh(self, masking: Masking, operands: tuple[Access, ...]) -> Steps:
         """The totals take in the trip's terms. A trip that no mask or edge cuts has a quicker way."""

@@ -1,14 +1,17 @@
 """Which trips along a softmax's columns add nothing to the totals, and which need no masking."""
 
+import itertools
 from collections.abc import Callable
 
-from hlocc.index.expr import Atom, Digit, Expr, Level, combination
+from hlocc.index.expr import Atom, Digit, Expr, Level, combination, digits_of, evaluate
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction
 from hlocc.support.frozen import frozen
 from hlocc.tiling.products.prover import Prover, common
 from hlocc.tiling.products.softmax import ScoreTile
 from hlocc.tiling.region import Region
+
+SAMPLES = 16  # Of each block digit.
 
 
 @frozen
@@ -20,6 +23,22 @@ class Masking:
     margins: tuple[Expr, ...] = ()  # A trip is clear if none of these is negative.
     outcomes: tuple[tuple[Access, bool], ...] = ()  # Of comparisons, in a clear trip.
     scaled: tuple[Instruction, float] | None = None  # If the logits are then merely a dot times a positive number.
+
+    def skipped(self, trips: int) -> float:
+        """The share of the trips, over a sample of the blocks. Bounds that depend on data count for nothing."""
+        starts, ends = ([bound for bound in bounds if not bound.lookups] for bounds in (self.starts, self.ends))
+        digits = sorted(digits_of([*starts, *ends]), key=lambda digit: digit.name)
+        taken = []
+        for values in itertools.product(*map(_sample, digits)):
+            point = tuple(zip(digits, values))
+            first = max([0, *(evaluate(start, point) for start in starts)])
+            taken.append(max(min([trips, *(evaluate(end, point) for end in ends)]) - first, 0))
+        return 1 - sum(taken) / (trips * len(taken))
+
+
+def _sample(digit: Digit) -> list[int]:
+    count = min(digit.size, SAMPLES)
+    return [(2 * i + 1) * digit.size // (2 * count) for i in range(count)]
 
 
 def find_masking(region: Region, scores: ScoreTile, step: Digit) -> Masking:

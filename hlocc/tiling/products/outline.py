@@ -199,6 +199,7 @@ def _folded(
     for node in products:
         if levels[node] > 1:
             anchors.append(_chained(node, lead, span, levels))
+    anchors[:0] = [Held(x, is_lead=True) for x in map(Matmul.of, products[1:]) if _lies_as(x, lead, levels)]
     reached = {anchor: follow(region, anchor.matmul.node, anchor.element(frame).at) for anchor in reversed(anchors)}
     outputs, roots = [], []
     for piece in pieces:
@@ -222,6 +223,12 @@ def _folded(
     held = sorted(dataflow.held.values(), key=lambda held: region.position[held.matmul.node])
     loaded_bytes = sum(load.node.shape.dtype.bytes for load in loads)
     return Outline(region, lead, tuple(held), levels, tuple(outputs), Mixing(), span, passes, loaded_bytes, softmax)
+
+
+def _lies_as(other: Matmul, lead: Matmul, levels: Mapping[Instruction, int]) -> bool:
+    """Whether what follows only from the other product has the lead's rows and columns."""
+    is_alike = (other.batch, other.m, other.n) == (lead.batch, lead.m, lead.n)
+    return is_alike and levels[other.node] == 1 and not lead.swapped
 
 
 def _chained(node: Instruction, lead: Matmul, span: int, levels: Mapping[Instruction, int]) -> Held:

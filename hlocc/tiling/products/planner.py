@@ -17,7 +17,7 @@ from hlocc.ir.ops import Kind
 from hlocc.kernel.storage import VECTOR_BYTES
 from hlocc.options import Options
 from hlocc.tiling.cost import instructions_of
-from hlocc.tiling.precision import tensor_type
+from hlocc.tiling.precision import piece_count, tensor_type
 from hlocc.tiling.products.block import plan_block
 from hlocc.tiling.products.multiplier import NotBoxes
 from hlocc.tiling.products.operands import probe
@@ -91,6 +91,7 @@ def problem_of(outline: Outline, options: Options) -> Problem:
                 level,
                 shares_left=(left, True) in staged and not level,
                 shares_right=(right, False) in staged and level == 1 and dtype.bytes == 2,
+                pieces=piece_count(matmul.node),
             )
         )
         staged |= {(left, True), (right, False)}

@@ -49,6 +49,7 @@ class ProductShape:
     level: int = 0  # How many products come before it in a chain.
     shares_left: bool = False  # Whether an earlier product has staged that operand.
     shares_right: bool = False
+    pieces: int = 1  # Of the left operand, each of which is multiplied.
 
     def __str__(self) -> str:
         sizes = "".join(f"{name}{size} " for name, size in (("n", self.n), ("k", self.k)) if size)

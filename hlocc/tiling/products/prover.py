@@ -95,6 +95,9 @@ class Prover:
                 return self.support(x, 1 - blank)
             case Op.AND | Op.OR, _ if is_pred:
                 return either(*operands) if (op is Op.OR) == blank else common(map(either, operands))
+            case Op.COMPARE, [x, limit] if x.node in self.scores.weights:
+                is_large = access.node.attrs_as(Comparison).direction[0] == "G" and self._constant(limit) > 0
+                return either(x) if is_large and blank == 0 else ()
             case Op.COMPARE, _:
                 return self._test(access, *operands, outcome=not blank)
             case Op.CONVERT, [x] if blank == 0 or (blank < 0 and x.node.shape.dtype.is_float):
@@ -167,17 +170,21 @@ class Prover:
                 parts = (self.is_always(operand, outcome, known) for operand in operands)
                 return all(parts) if (op is Op.AND) == outcome else any(parts)
             case Op.COMPARE if (direction := flag.node.attrs_as(Comparison).direction) in ("EQ", "NE"):
-                # Its tests are those of what it compares, and are only necessary. A converted pred can be followed.
-                op, _, sources = self._operation(operands[0])
-                while op is Op.CONVERT and self._constant(operands[1]) == 0:
-                    if sources[0].node.shape.dtype is DType.PRED:
-                        return self.is_always(sources[0], outcome == (direction == "NE"), known)
-                    op, _, sources = self._operation(sources[0])
-                return False
+                # Its tests are those of what it compares, and are only necessary. A pred as a number can be followed.
+                source = self._pred_behind(operands[0]) if self._constant(operands[1]) == 0 else None
+                return source is not None and self.is_always(source, outcome == (direction == "NE"), known)
             case Op.COMPARE:
                 tests = self._test(flag, *operands, outcome=outcome)
                 return any(test.exact and (test.margin.lo >= 0 or (flag, outcome) in known) for test in tests)
         return self._constant(flag) == outcome
+
+    def _pred_behind(self, number: Access) -> Access | None:
+        op, _, sources = self._operation(number)
+        while op is Op.CONVERT:
+            if sources[0].node.shape.dtype is DType.PRED:
+                return sources[0]
+            op, _, sources = self._operation(sources[0])
+        return sources[0] if op is Op.SELECT and list(map(self._constant, sources[1:])) == [1, 0] else None
 
     def scaled(self, logits: Access, outcomes: Mapping[Access, bool]) -> tuple[Instruction, float] | None:
         known, factor = tuple(outcomes.items()), 1.0
@@ -230,5 +237,6 @@ class Prover:
                 return a * b.constant
             case Op.CONVERT, [Expr() as a] if (inner := _limits(node.operands[0]))[0] <= a.lo and a.hi <= inner[1]:
                 return a
+        at = tuple(i if all(x.level is Level.BLOCK for x in i.digits) else unguarded(i) for i in at)
         is_uniform = all(digit.level is Level.BLOCK for digit in digits_of(at))
         return Lookup.of(node, at, lowest, highest).expr if is_uniform and node.shape.dtype.bits <= 32 else None

@@ -68,7 +68,8 @@ def _proportional(region: Region, maximum: Instruction, exp: Instruction) -> fro
             late.add(node)
         if len(needs) != 1 or node.operands[needs[0]] not in scaled:
             continue
-        if node.op in (Op.CONVERT, Op.MULTIPLY) or (node.op is Op.DIVIDE and needs == [0]):
+        is_zeroing = node.op is Op.SELECT and needs == [1] and constant_of(node.operands[2]) == 0
+        if is_zeroing or node.op in (Op.CONVERT, Op.MULTIPLY) or (node.op is Op.DIVIDE and needs == [0]):
             scaled.add(node)
         elif is_sum(node):
             totals.add(node)

@@ -7,12 +7,14 @@ from hlocc.compiler import Compilation
 from hlocc.ir.graph import Instruction
 from hlocc.ir.library_calls import library_routine
 from hlocc.ir.ops import Kind, Op
+from hlocc.kernel.steps import Let, steps_of
 from hlocc.lowering.launches import launching, memset_byte
 from hlocc.support.frozen import frozen
 from hlocc.tiling import metrics
 from hlocc.tiling.communication import communication
 from hlocc.tiling.cost import LAUNCH_US, instructions_of
 from hlocc.tiling.plan import plan_alike, plan_fusion
+from hlocc.tiling.schedule import Schedule
 from hlocc.tools.explain.labels import Labels
 
 ON_THE_HOST = (Op.CUSTOM_CALL, Op.INFEED, Op.OUTFEED)
@@ -45,6 +47,7 @@ class Launch:
     scalar_instructions: int
     us: float
     bound: str
+    skipping: str | None = None  # Of masked tiles.
 
     @property
     def total_us(self) -> float:
@@ -60,11 +63,12 @@ def _describe(node: Instruction, runs: int, compilation: Compilation, labels: La
     options, target = compilation.options, compilation.options.target
     kernels = [launch] if (launch := compilation.kernels.launches.get(node)) else []
     exchange, us = communication(node, target), metrics.estimate_us(node, options)
+    skipping = None
     if node.op is Op.FUSION and memset_byte(node) is None:
         _, schedule = plan_fusion(node, options)
         cost = plan_alike(node, options).estimate
         kind = " + ".join(dict.fromkeys(part.title for part in schedule.parts)) if kernels else "cuBLAS"
-        bound, arithmetic_us = cost.bound, cost.arithmetic_us
+        bound, arithmetic_us, skipping = cost.bound, cost.arithmetic_us, _skipping(schedule)
     elif routine := library_routine(node):
         kind, bound, arithmetic_us = f"cuSOLVER {routine}", "latency", 0
     elif exchange:
@@ -88,7 +92,17 @@ def _describe(node: Instruction, runs: int, compilation: Compilation, labels: La
         scalar_instructions=round(arithmetic_us * target.scalar_flops_per_us / 2),
         us=round(us, 3),
         bound=bound,
+        skipping=skipping,
     )
+
+
+def _skipping(schedule: Schedule) -> str | None:
+    known = max(part.skipped for part in schedule.parts)
+    bounds = [value for part in schedule.parts if part.tiling for x in steps_of(Let, part.steps) for value in x.values]
+    shares = [f"{known:.0%}"] if known else []
+    if any(bound.lookups for bound in bounds):
+        shares.append("what the data allows, which the time leaves out")
+    return ", and ".join(shares) or None
 
 
 def _ops(node: Instruction) -> dict[str, int]:

@@ -14,7 +14,7 @@ def case(*arguments):
 
     def export(function):
         shapes = [jax.ShapeDtypeStruct(dims, dtype) for dtype, *dims in arguments]
-        text = jax.jit(function).lower(*shapes).as_text(dialect="hlo")
+        text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text(dialect="hlo")
         text = re.sub(r"(?<=\])\{[\d,]*\}", "", text)  # Layouts.
         Path(__file__).with_name(f"{function.__name__}.hlo").write_text(text.rstrip() + "\n")
         return function
@@ -186,3 +186,79 @@ def over_heads(q, k, v):
 @case(*[(BF16, 2, 40, 16)] * 3)
 def over_queries(q, k, v):
     return jax.nn.softmax(jnp.einsum("hqd,hkd->hqk", q, k).astype(F32) / 4, axis=1).astype(BF16) @ v
+
+
+def unguarded(q, k, v, mask, sinks=None):
+    """As MaxText: the gradient runs through the maximum, the division comes last, and sinks are one more column."""
+    scores = jnp.where(mask, jnp.einsum("hqd,hkd->hqk", q, k) / 4, -0.7 * jnp.finfo(BF16).max).astype(F32)
+    if sinks is not None:
+        scores = jnp.concatenate([scores, jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:2], 1))], -1)
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    return weights[..., : k.shape[1]].astype(v.dtype) @ v / weights.sum(-1, keepdims=True).astype(v.dtype)
+
+
+@case(*[(BF16, 2, 70, 16)] * 4)
+def backward_through_maximum(*arguments):
+    return gradients(lambda q, k, v: unguarded(q, k, v, jnp.tri(70, dtype=bool)), *arguments)
+
+
+@case(*[(BF16, 2, 70, 16)] * 4)
+def maximum_in_the_loss(*arguments):
+    def attend(q, k, v):
+        scores = jnp.einsum("hqd,hkd->hqk", q, k, preferred_element_type=F32) / 3
+        top = scores.max(-1, keepdims=True)
+        return (jnp.exp(scores - top).astype(BF16) @ v + top).astype(BF16)
+
+    return gradients(attend, *arguments)
+
+
+@case(*[(F32, 2, 70, 16)] * 3, (F32, 2), (F32, 2, 70, 16))
+def backward_sinks(*arguments):
+    return gradients(lambda q, k, v, sinks: unguarded(q, k, v, jnp.tri(70, dtype=bool), sinks), *arguments)
+
+
+@case(*[(BF16, 2, 70, 16)] * 3, (F32, 2, 3), (bool, 70, 70))
+def leading_sinks(q, k, v, sinks, mask):
+    scores = jnp.where(mask, (q @ k.mT).astype(F32) / 4, -jnp.inf)
+    scores = jnp.concatenate([jnp.broadcast_to(sinks[:, None], (2, 70, 3)), scores], -1)
+    return jax.nn.softmax(scores)[..., 3:].astype(BF16) @ v
+
+
+@case(*[(BF16, 3, 40, 2, 16)] * 3, (F32, 1, 2, 40, 40), (BF16, 3, 40, 2, 16))
+def backward_bias(*arguments):
+    return gradients(jax.nn.dot_product_attention, *arguments)
+
+
+@case(*[(BF16, 2, 70, 16)] * 3, (F32, 2, 1, 1), (F32, 70), (BF16, 2, 70, 16))
+def backward_temperature(*arguments):
+    def attend(q, k, v, scale, key_bias):
+        return jax.nn.softmax((q @ k.mT).astype(F32) * scale / 4 + key_bias).astype(BF16) @ v
+
+    return gradients(attend, *arguments)
+
+
+@case(*[(BF16, 2, 70, 16)] * 4, (jnp.uint32, 2))
+def backward_random_dropout(q, k, v, cotangent, key):
+    def attend(q, k, v):
+        weights = jax.nn.softmax((q @ k.mT).astype(F32) / 4)
+        return jnp.where(jax.random.bernoulli(key, 0.9, weights.shape), weights / 0.9, 0).astype(BF16) @ v
+
+    return gradients(attend, q, k, v, cotangent)
+
+
+@case((BF16, 2, 4, 64), (F32, 2, 300), (F32, 2, 300), *[(jnp.int8, 2, 300, 64)] * 2)
+def int8_cache(q, key_scales, value_scales, k, v):
+    scores = jnp.einsum("hgd,hkd->hgk", q, k.astype(BF16), preferred_element_type=F32) * key_scales[:, None] / 999
+    return jax.nn.softmax(scores).astype(BF16) @ (v * value_scales[..., None]).astype(BF16)
+
+
+@case((BF16, 1, 512, 2, 16), *[(BF16, 1, 512, 1, 16)] * 2, (BF16, 1, 512, 2, 16), (jnp.int32, 512))
+def backward_segments(q, k, v, cotangent, segments):
+    """Segment 0 is padding, whose rows are masked throughout."""
+    mask = (segments[:, None] == segments) & (segments > 0)
+    return gradients(lambda *x: jax.nn.dot_product_attention(*x, mask=mask), q, k, v, cotangent)
+
+
+@case(*[(BF16, 640, 16)] * 3, (F32, 640, 640))
+def added_mask(q, k, v, mask):
+    return jax.nn.softmax((q @ k.T).astype(F32) / 4 + mask).astype(BF16) @ v

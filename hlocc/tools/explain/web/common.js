@@ -144,6 +144,7 @@ function facts(launch) {
     "estimated time": time(launch.us),
     runs: count(launch.runs),
     "bound by": chip(launch.bound),
+    "tiles skipped": launch.skipping,
     "blocks × threads": each((kernel) => `${count(kernel.blocks)} × ${kernel.threads}`),
     registers: launch.kernels.some((kernel) => kernel.registers) && each((kernel) => kernel.registers),
     spilled: launch.kernels.some((kernel) => kernel.spill_bytes) && each((kernel) => bytes(kernel.spill_bytes)),
