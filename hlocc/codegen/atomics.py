@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlocc.codegen.builder import Value
+from hlocc.codegen.indices import Condition
 from hlocc.codegen.memory import Address, predicated
 from hlocc.codegen.scalar.convert import unpack
 from hlocc.codegen.scalar.elementwise import apply
@@ -36,6 +37,12 @@ def emit_atomics(op: Op, space: str, atomics: Sequence[Atomic]) -> None:
             _reduce(condition, f"{space}.{ATOMICS[op]}.{kind}", address, values)
         else:
             _add_floats(condition, space, address, values)
+
+
+def count_off(condition: Condition, address: Address, amount: Value) -> Value:
+    """Add to a counter in shared memory, and give what it held. That is arbitrary where the condition fails."""
+    text = f"atom.shared.add.u32 $0, {address.text(2)}, $1;"
+    return predicated(condition, text, [DType.S32], amount, address.register, tied=1)[0]
 
 
 def _reduce(condition: Value, form: str, address: Address, words: Sequence[Value]) -> None:

@@ -13,7 +13,6 @@ from hlocc.codegen.indices import Condition
 from hlocc.codegen.kernel import Kernel
 from hlocc.codegen.memory import barrier
 from hlocc.codegen.residents import Place, SharedLine
-from hlocc.codegen.tile import points, registers
 from hlocc.index.digits import ceil_div, loop_digit
 from hlocc.index.folds import Axis
 from hlocc.ir.dtypes import DType
@@ -23,7 +22,8 @@ from hlocc.tiling.sorts import Network
 
 def emit_network(k: Kernel, step: Network) -> None:
     sorter, builder = _Sorter(k, step), k.builder
-    sorter.fill()
+    sorter.line.fill()
+    barrier(builder)
     levels, bits = step.capacity.bit_length() - 1, sorter.bits
     if step.merges_only:
         sorter.finish_level(builder.constant(levels, DType.S32))
@@ -36,6 +36,11 @@ def emit_network(k: Kernel, step: Network) -> None:
             with sorter.round(turn + 1, mirrored=True) as held:
                 held.merge(bits)
             sorter.finish_level(turn + 1)
+
+
+def _opaque(flag: Value) -> Value:
+    """Else LLVM makes an exchange a minimum and a maximum, and for 64 bits ptxas makes a comparison of each."""
+    return flag.builder.asm("mov.pred $0, $1;", [DType.PRED], flag)[0]
 
 
 class _HeldElements:
@@ -62,6 +67,8 @@ class _HeldElements:
             if (upper := lower ^ mask) > lower:
                 pairs = list(zip(self.values(upper), self.values(lower)))
                 (overtakes,) = call(self._comparator, [value for pair in pairs for value in pair])
+                if pairs[0][0].dtype.bits == 64:
+                    overtakes = _opaque(overtakes)
                 overtakes &= self.exists[upper]
                 for first, second, (later, earlier) in zip(self._elements[lower], self._elements[upper], pairs):
                     first.value, second.value = overtakes.select(later, earlier), overtakes.select(earlier, later)
@@ -72,16 +79,6 @@ class _Sorter:
         self.k, self.step, self.line = k, step, SharedLine(k, step)
         self.bits = step.held.bit_length() - 1
 
-    def fill(self) -> None:
-        k, step, lines = self.k, self.step, Lines.of(self.step.node)
-        position = step.source
-        with k.indices.each(step.team.walk(lines.length).digits[0]):
-            tiles = [k.read(operand, step.team.index(lines, position)) for operand in step.node.operands]
-            for point in points(registers([position])):
-                values = tuple(tile[point] for tile in tiles)
-                self.line.store(self.line.place(position, point), values, k.indices.holds(position.guards, point))
-        barrier(k.builder)
-
     @contextmanager
     def round(self, shift: Value, mirrored: bool = False) -> Iterator[_HeldElements]:
         """Each thread holds elements whose positions differ in the bits from `shift` up."""
@@ -89,10 +86,9 @@ class _Sorter:
         count = step.capacity // step.held
         shares = Axis((loop_digit("share", ceil_div(count, lane.size)), lane), count)
         with indices.each(shares.digits[0]):
-            is_busy = shift.builder.constant(True, DType.PRED) & indices.holds(shares.guards, {})
-            with shift.builder.when(is_busy):
-                number, below = indices.value(shares.position, {}), (shift.like(1) << shift) - 1
-                first = (number & ~below) << self.bits | number & below
+            number, below = indices.value(shares.position, {}), (shift.like(1) << shift) - 1
+            first = (number & ~below) << self.bits | number & below
+            with shift.builder.when(first < Lines.of(step.node).length):
                 positions = [first | shift.like(i) << shift for i in range(step.held)]
                 if mirrored:
                     positions[step.held // 2 :] = [position ^ below for position in positions[step.held // 2 :]]

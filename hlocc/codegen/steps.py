@@ -14,10 +14,12 @@ from hlocc.codegen.locals import pick
 from hlocc.codegen.maxima import RunningMaximum
 from hlocc.codegen.memory import load, store
 from hlocc.codegen.mma import WarpRegisters
+from hlocc.codegen.radix import emit_radix_sort
 from hlocc.codegen.roles import emit_roles
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.scans import emit_prefixes
 from hlocc.codegen.scatters import emit_update
+from hlocc.codegen.selections import emit_selection
 from hlocc.codegen.sorts import emit_network
 from hlocc.codegen.staging import emit_stage, masked, round_in_place, to_tf32
 from hlocc.codegen.syncs import emit_sync
@@ -29,9 +31,10 @@ from hlocc.ir.dtypes import DType
 from hlocc.kernel import steps as s
 from hlocc.kernel.storage import Accumulator, Buffer, Fragments, Local, Total
 from hlocc.tiling.ffts import Transform
+from hlocc.tiling.radix import RadixSort
 from hlocc.tiling.scans import Prefixes
 from hlocc.tiling.scatters import Update
-from hlocc.tiling.sorts import Network
+from hlocc.tiling.sorts import Network, Selection
 
 
 class StepEmitter:
@@ -197,6 +200,10 @@ class StepEmitter:
                 emit_update(self.k, step)
             case Network():
                 emit_network(self.k, step)
+            case RadixSort():
+                emit_radix_sort(self.k, step)
+            case Selection():
+                emit_selection(self.k, step)
             case Transform():
                 emit_transform(self.k, step)
             case Prefixes(writes=writes):

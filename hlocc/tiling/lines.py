@@ -119,7 +119,8 @@ class Resident(Custom):
     team: Team
     buffers: tuple[Buffer, ...]  # One for each operand.
     capacity: int  # Slots for one line.
-    swizzle: int  # A slot's low bits are mixed with those so many places higher, against bank conflicts.
+    # Against bank conflicts, a slot's low bits are mixed with those so many places higher, or else slots are `skewed`.
+    swizzle: int | None
     source: Expr  # The positions at which it reads its operands.
     instructions: int  # Roughly, for each thread.
 
@@ -140,6 +141,11 @@ class Resident(Custom):
 def line_buffers(node: Instruction, team: Team, capacity: int) -> tuple[Buffer, ...]:
     slots = ceil_div(team.row.size * capacity * team.column.size, WARP_SIZE) * WARP_SIZE
     return tuple(Buffer(f"{node.name}.{i}", x.shape.dtype, slots) for i, x in enumerate(node.operands))
+
+
+def skewed(position: int) -> int:
+    """Its slot, where one is left out after each 32."""
+    return position + position // WARP_SIZE
 
 
 def element_bytes(arrays: Sequence[Instruction]) -> int:

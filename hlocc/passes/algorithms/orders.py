@@ -52,23 +52,38 @@ class PairedOrder:
 
 
 @frozen
-class PackedOrder:
-    """For a comparator that compares one small number of each side: an entry is one integer, that number on top."""
+class Key:
+    """The number by which a comparator orders its sides, where that is all it does."""
 
-    key: Computation
+    function: Computation
     descending: bool
+
+    @property
+    def bits(self) -> int:
+        return max(self.function.root.shape.dtype.bits, 8)
+
+    def rank(self, arrays: Sequence[Term], bits: int) -> Term:
+        """Unsigned integers of that width, which rise in the comparator's order."""
+        (key,) = map_elements(self.function, [x.node for x in arrays])
+        rank = _rank(Term(key), bits).view(integer_type(bits, signed=False))
+        return ~rank if self.descending else rank
+
+
+@frozen
+class PackedOrder:
+    """For a key of up to 32 bits: an entry is one integer, with the key on top."""
+
+    key: Key
     length: int
 
     @property
     def half(self) -> int:
         """Bits in each of the two parts."""
-        return 16 if self.key.root.shape.dtype.bits <= 16 and self.length <= 1 << 15 else 32
+        return 16 if self.key.bits <= 16 and self.length <= 1 << 15 else 32
 
     def entry(self, keys: Sequence[Term], position: Term) -> Entry:
-        (key,) = map_elements(self.key, [x.node for x in keys])
         half, whole = (integer_type(bits, signed=False) for bits in (self.half, 2 * self.half))
-        rank = _rank(Term(key), self.half).view(half)
-        rank = (~rank if self.descending else rank).where(position < self.length, 2**self.half - 1)
+        rank = self.key.rank(keys, self.half).where(position < self.length, 2**self.half - 1)
         return [rank.to(whole) << self.half | position.to(half).to(whole)]
 
     def position(self, entry: Entry) -> Term:
@@ -91,15 +106,18 @@ def _rank(x: Term, bits: int) -> Term:
 
 
 def order_of(comparator: Computation, length: int) -> Order:
+    key = key_of(comparator)
+    return PackedOrder(key, length) if key and key.bits <= 32 else PairedOrder(comparator, length)
+
+
+def key_of(comparator: Computation) -> Key | None:
     root = comparator.root
     match root.attrs:
         case attrs.Comparison("LT" | "GT" as direction, is_total) if _are_mirrored(*root.operands):
             dtype = root.operands[0].shape.dtype
-            is_whole = dtype is DType.PRED or (dtype.is_integer and dtype.bits <= 32)
-            if is_whole or (is_total and dtype in (DType.F16, DType.BF16, DType.F32)):
-                key = build.extracted("key", comparator.parameters[::2], root.operands[0])
-                return PackedOrder(key, direction == "GT", length)
-    return PairedOrder(comparator, length)
+            if dtype is DType.PRED or dtype.is_integer or (is_total and dtype.is_float and dtype.bits >= 16):
+                return Key(build.extracted("key", comparator.parameters[::2], root.operands[0]), direction == "GT")
+    return None
 
 
 def _are_mirrored(left: Instruction, right: Instruction) -> bool:

@@ -116,10 +116,13 @@ def sort_updates(node: Instruction) -> Instruction:
         if d in window:
             place += Term.iota(grid.dims, len(batch) + spread.index(window[d]), DType.S64)
         key = key * dims[d] + place
-    key = key.where(valid, -1).reshape([grid.size]).to(_index_type(math.prod(dims[d] for d in indexed)))
+    places = math.prod(dims[d] for d in indexed)
+    key = key.where(valid, -1).reshape([grid.size]).to(_index_type(places))
     order = Term.iota([grid.size], 0, _index_type(grid.size))
     types = [Shape(x.dtype) for x in (key, key, order, order)]
-    by_key = build.computation("by_destination", types, lambda a, b, *_: build.compare("LT", a, b))
+    # A radix sort takes a pass for each byte of what is compared.
+    narrow = next(dtype for dtype in (DType.S8, DType.S16, DType.S32, DType.S64) if places < 2 ** (dtype.bits - 1))
+    by_key = build.computation("by_destination", types, lambda a, b, *_: (Term(a).to(narrow) < Term(b).to(narrow)).node)
     key, order = map(Term, build.elements(build.sort([key.node, order.node], 0, by_key)))
 
     # The indexed dimensions of the targets are not neighbours in general, so the key is taken apart again.
