@@ -31,6 +31,10 @@ def is_safe_to_overwrite(region: Region, schedule: Schedule, output: int, source
     if len(writers) != 1 or source.shape.dtype.bytes != region.outputs[output].shape.dtype.bytes:
         return False
     ((part, write),) = writers
+    low, high = write.offset.lo, write.offset.hi
+    readers = [(reader, read) for reader, read in readers if low <= read.offset.hi and read.offset.lo <= high]
+    if not readers:  # As where one row is made of another.
+        return True
     if any(reader is not part for reader, _ in readers):
         return False
     others = [read for _, read in readers if read.offset is not write.offset]

@@ -14,9 +14,10 @@ from hlocc.passes.manager import Pass
 
 def fuse(module: Module, options: Options) -> Module:
     judge = Judge(options)
+    borrowed = set(module.entry.parameters) - {module.entry.parameters[alias.operand] for alias in module.aliases}
 
     def fused(computation: Computation) -> Computation:
-        groups = Groups(computation, join_chains=True)
+        groups = Groups(computation, join_chains=True, borrowed=borrowed)
         merge_by_priority(groups, judge)
         pack_independent(groups, judge)
         return outline(groups, judge, required=False)

@@ -12,6 +12,7 @@ from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import scalar_constant
 from hlocc.ir.rewrite import rebuild
 from hlocc.passes.fusion.seeds import open_seeds
+from hlocc.passes.fusion.updates import SMALLEST_BYTES, contested_updates, readers_of, updates_of_state
 from hlocc.tiling.ffts import has_kernel
 from hlocc.tiling.region import Region, operands_of
 
@@ -41,10 +42,13 @@ def is_view(node: Instruction) -> bool:
     return node.op in VIEWS and (scalar_constant(node) is not None if node.op is Op.CONSTANT else is_fusable(node))
 
 
-def _views(computation: Computation) -> Collection[Instruction]:
+def _views(computation: Computation, overwritten: Iterable[Instruction]) -> Collection[Instruction]:
+    """Not the slices of an array that is overwritten, since they may have to be taken before their users can run."""
+    early = {node for array in overwritten for node in readers_of(array, computation) if node.op is Op.SLICE}
     lengths: dict[Instruction, int] = {}
     for node in filter(is_view, computation.instructions):
-        if (length := 1 + sum(lengths.get(operand, 0) for operand in node.operands)) <= LONGEST_VIEW:
+        length = 1 + sum(lengths.get(operand, 0) for operand in node.operands)
+        if length <= LONGEST_VIEW and node not in early:
             lengths[node] = length
     return lengths
 
@@ -60,7 +64,10 @@ class Group:
 
 
 class Groups:
-    def __init__(self, computation: Computation, join_chains: bool = False) -> None:
+    def __init__(
+        self, computation: Computation, join_chains: bool = False, borrowed: Collection[Instruction] = ()
+    ) -> None:
+        """`borrowed` are the parameters that the computation may not overwrite."""
         computation, seeds = open_seeds(_prepared(computation))
         self.computation = computation
         self._seeds = {node: seed for seed in seeds for node in seed}
@@ -70,7 +77,10 @@ class Groups:
         self.alive: dict[Group, None] = {}
         self._producers: dict[Group, list[Group]] = {}  # These two remember answers until a neighbour changes.
         self._consumers: dict[Group, list[Group]] = {}
-        self._views = _views(computation)
+        self._updates: dict[Instruction, Instruction] = {}  # By array. Each waits for the array's other readers.
+        self.updates_of_state = updates_of_state(computation, borrowed)
+        updates = contested_updates(computation)
+        self._views = _views(computation, updates)
         previous_effect: list[Instruction] = []
         for node in computation.instructions:
             if node in self._views:
@@ -87,6 +97,16 @@ class Groups:
             else:
                 self._add_fusable(node, join_chains)
         self._add_opaque(None, [computation.root])
+        for array, update in updates.items():
+            self._make_wait(update, array)
+
+    def _make_wait(self, update: Instruction, array: Instruction) -> None:
+        """The update is to follow the array's other readers, unless one of them needs it."""
+        readers = list(self.readers[array])
+        if update not in self.owner or not any(self._depends(reader, self.owner[update]) for reader in readers):
+            self._updates[array] = update
+            self._forget_waits([array])
+            self._raise_levels(readers)
 
     def _add_opaque(self, node: Instruction | None, needs: Iterable[Instruction]) -> None:
         inputs: Nodes = {}
@@ -145,13 +165,33 @@ class Groups:
 
     def producers(self, group: Group) -> list[Group]:
         if group not in self._producers:
-            self._producers[group] = list(dict.fromkeys(map(self.owner.__getitem__, group.inputs)))
+            found = dict.fromkeys(map(self.owner.__getitem__, group.inputs))
+            for array, writer in self._writers(group):
+                found |= {reader: None for reader in self.readers[array] if writer is group is not reader}
+            self._producers[group] = list(found)
         return self._producers[group]
 
     def consumers(self, group: Group) -> list[Group]:
         if group not in self._consumers:
-            self._consumers[group] = list({reader: None for node in group.owned for reader in self.readers[node]})
+            found = {reader: None for node in group.owned for reader in self.readers[node]}
+            found |= {writer: None for _, writer in self._writers(group) if writer is not group}
+            self._consumers[group] = list(found)
         return self._consumers[group]
+
+    def _writers(self, group: Group) -> list[tuple[Instruction, Group]]:
+        """Each of the group's inputs that is to be overwritten, and the group that does that."""
+        found = []
+        for array in filter(self._updates.__contains__, group.inputs) if self._updates else ():
+            writer = self.owner.get(self._updates[array])
+            if writer and writer in self.readers[array] and self._updates[array] in writer.owned:
+                found.append((array, writer))
+        return found
+
+    def _forget_waits(self, arrays: Iterable[Instruction]) -> None:
+        for array in filter(self._updates.__contains__, arrays) if self._updates else ():
+            for reader in self.readers[array]:
+                self._producers.pop(reader, None)
+                self._consumers.pop(reader, None)
 
     def union(self, parts: Sequence[Group], copied: Group | None = None) -> Group:
         """The group that the parts would make, with its own copy of another."""
@@ -176,6 +216,7 @@ class Groups:
 
     def replace(self, old: Iterable[Group], new: Iterable[Group]) -> None:
         for group in old:
+            self._forget_waits(group.inputs)
             del self.alive[group]
             self._producers.pop(group, None)
             self._consumers.pop(group, None)
@@ -190,11 +231,27 @@ class Groups:
                     self._producers.pop(reader, None)
         for group in new:
             self._insert(group)
-        for group in new:  # The list grows as levels rise.
+        for group in new:
+            self._forget_waits(group.inputs)
+        self._raise_levels(new)
+
+    def _raise_levels(self, changed: list[Group]) -> None:
+        for group in changed:  # The list grows as levels rise.
             for consumer in self.consumers(group):
                 if consumer.level <= group.level:
                     consumer.level = group.level + 1
-                    new.append(consumer)
+                    changed.append(consumer)
+
+    def _depends(self, later: Group, earlier: Group) -> bool:
+        is_above = later.level > earlier.level
+        return is_above and (earlier in self.producers(later) or not self.can_merge((earlier, later)))
+
+    def can_copy(self, copied: Group, takers: Collection[Group]) -> bool:
+        """Whether each taker can still run before the copied group's inputs are overwritten."""
+        writers = {writer for _, writer in self._writers(copied) if writer is not copied}
+        if len(writers.intersection(takers)) > 1:
+            return False
+        return not any(self._depends(taker, writer) for writer in writers for taker in takers)
 
     def can_merge(self, parts: Collection[Group]) -> bool:
         """Whether no third group needs one of the two and is needed by the other."""
@@ -236,7 +293,14 @@ def _prepared(computation: Computation) -> Computation:
 def _prepare(node: Instruction) -> Instruction | None:
     if node.op is Op.SCATTER and is_fusable(node):
         node = _with_own_targets(node)
+    if node.op is Op.TUPLE and node.any_operand(_is_large_fill):
+        # Loops overwrite their state, and filling each array is cheaper than copying the first.
+        return node.with_inputs(tuple(x.replace() if _is_large_fill(x) else x for x in node.operands), node.after)
     return _expose_elements(node) or node
+
+
+def _is_large_fill(node: Instruction) -> bool:
+    return node.op is Op.BROADCAST and node.shape.bytes >= SMALLEST_BYTES and is_view(node)
 
 
 def _with_own_targets(scatter: Instruction) -> Instruction:

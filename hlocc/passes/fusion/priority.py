@@ -65,7 +65,9 @@ def merge_by_priority(groups: Groups, judge: Judge) -> None:
         if not all(map(groups.alive.__contains__, old := move.old)):
             continue
         lineage = move.copied is None, frozenset(map(ancestor.get, old, old))
-        if (new is None and lineage in failed) or not (move.copied or groups.can_merge(move.parts)):
+        if new is None and lineage in failed:
+            continue
+        if not (groups.can_copy(move.copied, move.parts) if move.copied else groups.can_merge(move.parts)):
             continue
         if new is None:
             largest = max(old, key=lambda group: len(group.members))

@@ -28,9 +28,10 @@ from hlocc.passes.simplify import (
     reshapes,
     slices,
     tuples,
+    updates,
 )
 
 RULES = rules_in(
-    tuples, reshapes, slices, narrowing, arithmetic, logic, conversions, reductions, contractions, fast_math
+    tuples, reshapes, slices, updates, narrowing, arithmetic, logic, conversions, reductions, contractions, fast_math
 )
 SIMPLIFY = pass_of("simplify", RULES, "Removes needless operations, and merges and folds those that move data.")
