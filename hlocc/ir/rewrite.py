@@ -39,6 +39,14 @@ def rebuild(computation: Computation, rewrite: Rewrite) -> Computation:
     return replace(rebuilt, extras=computation.extras) if computation.extras else rebuilt
 
 
+def rebuild_from_originals(
+    computation: Computation, rewrite: Callable[[Instruction, Instruction], Instruction | None]
+) -> Computation:
+    """As `rebuild`, for a rewrite that has analysed the computation: it gets the original, then what is offered."""
+    originals = iter(computation.instructions)
+    return rebuild(computation, lambda current: rewrite(next(originals), current))
+
+
 def map_computations(
     module: Module,
     transform: Callable[[Computation], Computation],

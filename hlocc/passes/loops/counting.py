@@ -53,7 +53,7 @@ def _trips_until(loop: WhileLoop, counter: Instruction, direction: str, limit: I
     if counter not in loop.reads:
         return None
     index = loop.reads[counter]
-    start, stop, step = _integer(loop.initial[index]), _fixed(loop, limit), _step(loop, index)
+    start, stop, step = _integer(loop.initial[index]), fixed_integer(loop, limit), counter_step(loop, index)
     if start is None or stop is None:
         return None
     holds = getattr(operator, direction.lower())
@@ -71,18 +71,20 @@ def _trips_until(loop: WhileLoop, counter: Instruction, direction: str, limit: I
     return None
 
 
-def _step(loop: WhileLoop, index: int) -> int | None:
+def counter_step(loop: WhileLoop, index: int) -> int | None:
     update = loop.updates[index]
     match update:
         case Instruction(Op.ADD):
-            return next((_fixed(loop, step) for x, step in either_way(update) if loop.reads.get(x) == index), None)
+            return next(
+                (fixed_integer(loop, step) for x, step in either_way(update) if loop.reads.get(x) == index), None
+            )
         case Instruction(Op.SUBTRACT, [x, amount]) if loop.reads.get(x) == index:
-            step = _fixed(loop, amount)
+            step = fixed_integer(loop, amount)
             return None if step is None else -step
     return None
 
 
-def _fixed(loop: WhileLoop, node: Instruction) -> int | None:
+def fixed_integer(loop: WhileLoop, node: Instruction) -> int | None:
     """The value of a constant, or of an element of the state that starts as one and never changes."""
     if node in loop.reads and loop.is_invariant(loop.reads[node]):
         return _integer(loop.initial[loop.reads[node]])

@@ -5,6 +5,8 @@ from hlocc.ir.attrs import TupleIndex
 from hlocc.ir.graph import Instruction, post_order
 from hlocc.ir.ops import Kind, Op
 from hlocc.passes.driver import pass_of, rule
+from hlocc.passes.loops.induction import decide_by_counter
+from hlocc.passes.loops.sinking import sink_sliced
 from hlocc.passes.loops.stacking import stack_products
 from hlocc.passes.loops.state import Imports, WhileLoop, restated
 from hlocc.passes.relink import relink
@@ -98,6 +100,6 @@ def _may_run_early(node: Instruction) -> bool:
 
 LOOP_INVARIANTS = pass_of(
     "loop-invariants",
-    [element_of_tuple, unchanged_result, sink_generated, hoist, stack_products],
-    "Hoists unchanging work out of loops, and sinks constants and broadcasts into them.",
+    [element_of_tuple, unchanged_result, sink_generated, hoist, stack_products, sink_sliced, decide_by_counter],
+    "Hoists unchanging work out of loops, and sinks into them what is cheaper made there.",
 )

@@ -42,13 +42,15 @@ class WhileLoop:
     def is_invariant(self, index: int) -> bool:
         return self.reads.get(self.updates[index]) == index
 
-    def needed(self, results: Iterable[int], replaced: Iterable[Instruction] = ()) -> list[int]:
-        """The elements that the condition, the effects and some results depend on, other than through `replaced`."""
-        ends = set(replaced)
+    def needed(self, results: Iterable[int], imports: "Imports | None" = None) -> list[int]:
+        """The elements that the condition, the effects and some results depend on, once the imports are made."""
+        values, ends = (imports.values, set(imports.carried)) if imports else ({}, set())
 
         def inputs(item: Instruction | int) -> Sequence[Instruction | int]:
             if isinstance(item, int):
                 return [self.updates[item]]
+            if item in values:
+                return [values[item]]
             if item in ends:
                 return []
             return [self.reads[item]] if item in self.reads else item.operands
@@ -57,6 +59,15 @@ class WhileLoop:
         if self.node.has_effect:
             roots.append(0)  # Only through an element does what replaces the loop still refer to it.
         return sorted(item for item in post_order(roots, inputs) if isinstance(item, int))
+
+    def readers(self, index: int) -> list[Instruction]:
+        """What uses an element in the condition or the body, other than to hand it on in its place."""
+        found: list[Instruction] = []
+        for read in (read for read, own in self.reads.items() if own == index):
+            users = self.body.users[read] if read in self.body.users else self.condition.users[read]
+            is_handed_on = self.updates[index] is read and self.updates.count(read) == 1
+            found += [user for user in users if not (is_handed_on and user is self.body.root)]
+        return found
 
     def varying(self) -> list[int]:
         return [index for index in range(len(self.updates)) if not self.is_invariant(index)]
@@ -75,7 +86,7 @@ def restated(loop: WhileLoop, results: Iterable[int], imports: Imports) -> Instr
 
     The other elements keep their initial values.
     """
-    kept = loop.needed(results, imports.values)
+    kept = loop.needed(results, imports)
     start = build.tuple_([*(loop.initial[index] for index in kept), *imports.carried])
 
     def rebuilt(old: Computation, outputs: Sequence[Instruction], is_body: bool) -> Computation:
