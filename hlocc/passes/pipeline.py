@@ -12,6 +12,7 @@ from hlocc.passes.dce import DCE
 from hlocc.passes.folding import FOLD_CONSTANTS
 from hlocc.passes.fusion import FUSING, WRAP
 from hlocc.passes.gemms import CALL_CUBLAS, TUNED_CUBLAS
+from hlocc.passes.in_place import IN_PLACE
 from hlocc.passes.legalise import LEGALISING
 from hlocc.passes.loops.counting import COUNT_TRIPS, FORGET_TRIP_COUNTS
 from hlocc.passes.loops.fusing import FUSE_LOOPS
@@ -41,6 +42,7 @@ OPTIMISING: tuple[Pass, ...] = (
     CSE,
     MERGE_DOTS,
     FUSE_LOOPS,
+    IN_PLACE,
     PAIR_TRIPS,
     COMBINE_COLLECTIVES,
     ATTENTION,
