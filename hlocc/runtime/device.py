@@ -59,6 +59,7 @@ class KernelCall:
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0  # Dynamic shared memory. The device opts in where that is needed.
     label: str = ""  # The HLO instruction, for messages and profiles.
+    dependent: bool = False  # Whether it may start before the kernel just before it has ended, and waits by itself.
 
 
 class Device(Protocol):

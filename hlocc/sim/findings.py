@@ -6,6 +6,7 @@ import numpy as np
 
 from hlocc.diagnostics import DeviceError, Error, LaunchError, SanitizerError, Span
 from hlocc.sim.memory import Window
+from hlocc.sim.overlap import Hazard, worst_conflict
 from hlocc.sim.sanitizer import UNKNOWN_PC, Manner, Stamp
 from hlocc.sim.state import BARRIERS, TIMED_BLOCKS, WINDOWS, Space, Status, Touch
 from hlocc.sim.worker import Worker
@@ -81,6 +82,9 @@ def bad_access(worker: Worker, status: Status, thread: int, address: int, width:
         case Status.STALE:
             kind = "stale_read"
             what = f"{access} through the non-coherent cache, after {_who(worker, earlier)} wrote them"
+        case Status.TOO_EARLY:
+            kind, why = _too_early(worker, window, touch)
+            what = f"{access} {why}"
         case Status.NO_PROXY_FENCE:
             kind = "missing_proxy_fence"
             what = (
@@ -97,6 +101,18 @@ def bad_access(worker: Worker, status: Status, thread: int, address: int, width:
             kind = f"{space}_race"
             what = f"{access}, and nothing orders that after the access by {_who(worker, earlier)}"
     return finding(worker, kind, thread, what)
+
+
+def _too_early(worker: Worker, window: Window, touch: Touch) -> tuple[str, str]:
+    """The kind of finding, and its cause."""
+    running = worst_conflict(worker.launch.running, window, touch.writes)
+    assert running
+    other = f"kernel '{running.kernel}' may still {'write' if running.is_written else 'read'} them"
+    if running.hazard is Hazard.THROUGHOUT:
+        return "missing_dependency_wait", f"while {other}: a kernel between the two has no griddepcontrol.wait"
+    if touch is Touch.CACHED_READ:
+        return "stale_read", f"through the non-coherent cache, which griddepcontrol.wait does not order, and {other}"
+    return "missing_dependency_wait", f"before griddepcontrol.wait, while {other}"
 
 
 def _space_name(address: int, nearest: Window) -> str:

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hlocc.diagnostics import DeviceError
 from hlocc.sim import findings
+from hlocc.sim.overlap import Running, still_running
 from hlocc.sim.profile import COUNTERS, KernelProfile
 from hlocc.sim.requests import Requests
 from hlocc.sim.scheduler import INSTRUCTIONS_PER_SLICE, run_slice
-from hlocc.sim.state import Status
+from hlocc.sim.state import Space, Status
 from hlocc.sim.worker import Launch, Worker
 
 LAST_TIME = 0xF0000000  # The sanitizer's 32-bit time must not wrap.
@@ -46,8 +47,11 @@ class _Runner:
             raise
 
 
-def run_grid(launch: Launch, cores: int) -> KernelProfile:
-    """More threads start only once the launch has proved long. The sanitizer needs blocks to run in turn."""
+def run_grid(launch: Launch, cores: int) -> tuple[KernelProfile, list[Running]]:
+    """Also gives what may still be in use when a dependent kernel starts, if the sanitizer is on.
+
+    More threads start only once the launch has proved long. The sanitizer needs blocks to run in turn.
+    """
     first = _Runner(launch)
     runners = [first]
     while (unfinished := first.advance()) and first.worker.block["instructions"] < INSTRUCTIONS_PER_SLICE:
@@ -57,7 +61,15 @@ def run_grid(launch: Launch, cores: int) -> KernelProfile:
         runners += [_Runner(launch) for _ in range(0 if launch.options.sanitize else min(cores - 1, unclaimed))]
         _finish_together(runners)
     totals = (sum(int(runner.worker.block[name]) for runner in runners) for name in COUNTERS)
-    return KernelProfile(launch.call.kernel, launch.call.label, *totals)
+    return KernelProfile(launch.call.kernel, launch.call.label, *totals), _still_running(first.worker)
+
+
+def _still_running(worker: Worker) -> list[Running]:
+    launch, waited, early = worker.launch, bool(worker.block["waited"]), bool(worker.block["released_early"])
+    if not launch.options.sanitize:
+        return []
+    windows = [window for window in launch.windows if window.space is Space.GLOBAL]
+    return still_running(launch.running, launch.call.kernel, windows, waited=waited, released_early=early)
 
 
 def _finish_together(runners: list[_Runner]) -> None:

@@ -14,7 +14,9 @@ from hlocc.sim.native.control import counting, leave, leave_if, propagate, when
 from hlocc.sim.native.jit import Routine, routine
 from hlocc.sim.native.records import Array, load, store
 from hlocc.sim.native.values import BOOL, U8, U32, U64, Value, fold, maximum, minimum, select
+from hlocc.sim.overlap import Hazard
 from hlocc.sim.state import (
+    EARLIER_KERNEL_CLOCK,
     MAX_WARPS,
     PROXY_CLOCKS,
     SLOT_BYTES,
@@ -100,6 +102,13 @@ class _Access:
     def fault_if(self, condition: Value, status: Status, earlier: Stamp[Value] | None = None) -> None:
         fault_if(condition, status, self.block, stamp=earlier.bits if earlier else 0, **self.details)
 
+    def check_overlap(self, region: Region) -> None:
+        """Against the kernels that may still be running. ptxas may move a cached load above the wait."""
+        hazard = region.write_hazard if self.touch.writes else region.read_hazard
+        with when(hazard != Hazard.NONE):
+            is_safe = _has_waited(self.warp) & (hazard == Hazard.UNTIL_WAIT) & (self.touch is not Touch.CACHED_READ)
+            self.fault_if(~is_safe, Status.TOO_EARLY)
+
     def check_read(self, cell: Cell) -> None:
         writer = Stamp(cell.writer)
         self.fault_if(self.in_shared & (writer.time < self.started), Status.UNWRITTEN)
@@ -146,6 +155,7 @@ def observe(
 ) -> None:
     """Check an access and record it. `unchanged` says that a write stores what is there already."""
     access = _Access(warp, thread, region, address, width, touch)
+    access.check_overlap(region)
     with when(region.written != 0):
         flags = region.written + (address - region.start)
         if touch.reads:
@@ -224,6 +234,20 @@ def fence(warp: Warp, across_blocks: bool) -> None:
         with when(block.published < block.started):
             block.acquired = block.published
         block.published = block.now
+
+
+def await_earlier_kernel(warp: Warp) -> None:
+    warp.clock[EARLIER_KERNEL_CLOCK] = warp.block.now
+    warp.block.waited = 1
+
+
+def release_next_kernel(warp: Warp) -> None:
+    warp.block.released_early |= U32(~_has_waited(warp))
+
+
+def _has_waited(warp: Warp) -> Value:
+    """Itself, or by a barrier with a warp that has."""
+    return warp.clock[EARLIER_KERNEL_CLOCK] >= warp.block.started
 
 
 def proxy_fence(warp: Warp) -> None:

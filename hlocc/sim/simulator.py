@@ -14,6 +14,7 @@ from hlocc.sim.grid import run_grid
 from hlocc.sim.kernel import Kernel, aligned, parameter_offsets
 from hlocc.sim.limits import check_launch
 from hlocc.sim.memory import ALIGNMENT, GAP, Heap, Window, host_bytes
+from hlocc.sim.overlap import Running
 from hlocc.sim.prepare import prepare
 from hlocc.sim.profile import KernelProfile
 from hlocc.sim.state import POISON, VARIABLES_START, WINDOWS, Options, Space
@@ -90,6 +91,7 @@ class Simulator:
         self._modules: dict[int, _LoadedModule] = {}
         self._handles = itertools.count(1)
         self._interrupted = threading.Event()
+        self._running: list[Running] = []  # Any work but a dependent kernel waits for all that is before it.
 
     @property
     def description(self) -> str:
@@ -105,17 +107,21 @@ class Simulator:
         self._heap.free(address)
 
     def upload(self, address: int, data: Bytes) -> None:
+        self.synchronize()
         self._heap.window(address, data.size).assign(data.reshape(-1), written=1)
 
     def download(self, address: int, size: int) -> Bytes:
+        self.synchronize()
         return self._heap.window(address, size).data.copy()
 
     def copy(self, destination: int, source: int, size: int) -> None:
         """Bytes that nothing wrote may be copied, and stay unwritten."""
+        self.synchronize()
         original = self._heap.window(source, size)
         self._heap.window(destination, size).assign(original.data, original.written)
 
     def fill(self, address: int, byte: int, size: int) -> None:
+        self.synchronize()
         self._heap.window(address, size).assign(byte, written=1)
 
     def load(self, ptx: str) -> int:
@@ -148,9 +154,10 @@ class Simulator:
                 self._heap.window(pointer.address, pointer.size).assign(POISON, written=0)
         element_sizes = [DATA_TYPES[tensor.data_type].itemsize for tensor in map(decode_tensor_map, values) if tensor]
         grains = {**kernel.narrowest_store, Space.GLOBAL: min([kernel.narrowest_store[Space.GLOBAL], *element_sizes])}
-        launch = Launch(kernel, call, self._options, windows, grains, self._backwards, self._interrupted)
+        running, self._running = self._running if call.dependent else [], []
+        launch = Launch(kernel, call, self._options, windows, grains, self._backwards, self._interrupted, running)
         try:
-            profile = run_grid(launch, workers)
+            profile, self._running = run_grid(launch, workers)
         except MemoryError:
             raise DeviceError(f"out of memory: this machine cannot simulate kernel '{call.kernel}'") from None
         if self._options.profile:
@@ -161,6 +168,7 @@ class Simulator:
 
     def synchronize(self) -> None:
         """Everything has run by the time its call returns."""
+        self._running = []
 
     def interrupt(self) -> None:
         self._interrupted.set()

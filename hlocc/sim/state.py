@@ -15,11 +15,12 @@ BARRIERS = 16
 REQUEST_VALUES = 8
 CACHED_SECTORS = 8192  # 256 KiB, as the L1 of an H100's multiprocessor.
 
-# A vector clock has an entry for each warp, then for the copies that complete on each mbarrier. Its last entries say
-# up to when each warp's writes have passed a proxy fence.
+# A vector clock has an entry for each warp, then for the copies that complete on each mbarrier, then for the kernel
+# before this one. Its last entries say up to when each warp's writes have passed a proxy fence.
 MAX_WARPS = 32
-MBARRIER_CLOCKS = 96
-PROXY_CLOCKS = MAX_WARPS + MBARRIER_CLOCKS
+MBARRIER_CLOCKS = 95
+EARLIER_KERNEL_CLOCK = MAX_WARPS + MBARRIER_CLOCKS
+PROXY_CLOCKS = EARLIER_KERNEL_CLOCK + 1
 CLOCK_ENTRIES = PROXY_CLOCKS + MAX_WARPS
 
 # A register holds all lanes of a warp: 32 words, 32 double words, or for a predicate one bit each.
@@ -75,6 +76,7 @@ class Status(IntEnum):
     UNWRITTEN = auto()
     RACE = auto()
     STALE = auto()
+    TOO_EARLY = auto()
     IN_FLIGHT = auto()
     NO_PROXY_FENCE = auto()
     ACCUMULATOR_IN_FLIGHT = auto()
@@ -149,6 +151,8 @@ class Region(Record):
     grain = Field(U32)  # A cell stands for 2**grain bytes.
     space = Field(U32)
     writable = Field(U32)
+    read_hazard = Field(U32)  # An `overlap.Hazard`, as is the next.
+    write_hazard = Field(U32)
 
 
 class Barrier(Record):
@@ -201,6 +205,9 @@ class Block(Record):
     acquired = Field(U32)  # What this block knows of that.
     start_times = Field(U64)  # The address of `started` for the first blocks.
     fence_clock = ArrayField(U32, CLOCK_ENTRIES)
+
+    waited = Field(U32)  # Whether any warp of the launch has waited for the kernel before.
+    released_early = Field(U32)  # Whether any let the next kernel start, and had not.
 
     instructions = Field(U64)
     tensor_flops = Field(U64)

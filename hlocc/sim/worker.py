@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from hlocc.runtime.device import KernelCall
 from hlocc.sim.kernel import Kernel
 from hlocc.sim.memory import Window, host_bytes
+from hlocc.sim.overlap import Hazard, Running, worst_conflict
 from hlocc.sim.state import (
     BARRIERS,
     QUEUE_LENGTH,
@@ -47,6 +48,7 @@ class Launch:
     grains: dict[Space, int]  # The bytes that the sanitizer can treat as one, since no store is narrower.
     backwards: bool
     interrupted: threading.Event
+    running: list[Running]  # What earlier kernels may still use.
     next_block: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(1, np.uint64))
 
 
@@ -110,7 +112,10 @@ class Worker:
         written = 0 if window.written is None else window.written.ctypes.data
         stride = size if window.space is Space.LOCAL else 0
         host = window.data.ctypes.data
-        return window.start, size, host, stride, written, cells, grain.bit_length() - 1, window.space, window.writable
+        conflicts = (worst_conflict(self.launch.running, window, writing) for writing in (False, True))
+        hazards = (conflict.hazard if conflict else Hazard.NONE for conflict in conflicts)
+        shift = grain.bit_length() - 1
+        return window.start, size, host, stride, written, cells, shift, window.space, window.writable, *hazards
 
     def _link_warps(self) -> None:
         families, indices = self.launch.kernel.families, np.arange(len(self.warps))

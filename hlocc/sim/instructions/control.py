@@ -47,8 +47,11 @@ def set_register_count(op: Op) -> None:
 
 @family("griddepcontrol", since=90)
 def grid_dependency(op: Op) -> None:
-    """Launches never overlap here."""
-    op.require("wait", "launch_dependents")
+    """Launches never overlap here. The sanitizer checks that they could."""
+    if op.require("wait", "launch_dependents") == "wait":
+        sanitizer.await_earlier_kernel(op.warp)
+    else:
+        sanitizer.release_next_kernel(op.warp)
 
 
 @family("bar", "barrier")
