@@ -93,9 +93,9 @@ class Compilation:
     @collector_paused()
     def kernels(self) -> "Kernels":
         from hlocc.codegen.kernels import generate
-        from hlocc.lowering.launches import kernel_fusions
+        from hlocc.lowering.launches import kernel_weights
 
-        fusions = kernel_fusions(self.schedule)
+        fusions = kernel_weights(self.schedule, self.buffers)
         self.progress("generating kernels")
         return generate(fusions, self.options)
 

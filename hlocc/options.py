@@ -22,9 +22,15 @@ class Options:
     cusolver: bool | None = None  # Whether factorisations go there. None if it is installed, and by their cost.
     fast_math: bool = False
     deterministic: bool = False
+    dependent_launch: bool = True  # Where the target has it. The GPU kit times programs without.
     cache: bool = True
     tuned: tuple[tuple[str, str], ...] = ()  # Fusions and the choices for them, from a tuning record.
     tiles: tuple[tuple[str, str], ...] = ()  # Problems and the tilings to give them, as `tiling.products` prints both.
+
+    @property
+    def kernels_overlap(self) -> bool:
+        """Whether each may start before the last has ended, and so must wait for it."""
+        return self.dependent_launch and self.target.has_dependent_launch
 
 
 def has_cufft() -> bool:

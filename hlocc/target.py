@@ -46,6 +46,10 @@ class Target:
         return self.capability == 90
 
     @property
+    def has_dependent_launch(self) -> bool:
+        return self.capability >= 90
+
+    @property
     def has_stmatrix(self) -> bool:
         return self.capability >= 90
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -54,22 +54,24 @@ class Kernels:
         return to_ptx(self.sources, self.options)
 
 
-def generate(fusions: Sequence[Instruction], options: Options) -> Kernels:
+def generate(fusions: Mapping[Instruction, frozenset[int]], options: Options) -> Kernels:
+    """Each fusion comes with the numbers of its weights: the operands that nothing in the program writes."""
     names: dict[KernelSource, str] = {}  # Different fusions may come to the same code.
     known: dict[Plan, KernelLaunch] = {}
     launches: dict[Instruction, KernelLaunch] = {}
     plans: dict[str, Plan] = {}
-    for fusion in fusions:
-        try:
-            plan = plan_alike(fusion, options)
-        except Refusal as refusal:
-            raise CompileError(fusion.span, f"'{fusion.name}' cannot be compiled: {refusal}") from None
+    planned = {fusion: _plan(fusion, options) for fusion in fusions}
+    common: dict[Plan, frozenset[int]] = {}  # The weights of all the fusions that share a kernel.
+    for fusion, plan in planned.items():
+        common[plan] = common.get(plan, fusions[fusion]) & fusions[fusion]
+    for fusion, plan in planned.items():
         if plan not in known:
             region, schedule = plan.region, plan.schedule
             parameters = len(region.inputs) + len(region.outputs)
             builder = Builder(options)
+            weights = [region.inputs[number] for number in sorted(common[plan])]
             with _more_frames(FRAMES_PER_NODE * len(region.nodes)):
-                views = tuple(_tensor_view(region, *entry) for entry in emit_parts(builder, region, schedule))
+                views = tuple(_tensor_view(region, *entry) for entry in emit_parts(builder, region, schedule, weights))
             body = builder.body()
             # Warps can trade registers only if ptxas gives them all.
             greedy = "setmaxnreg" in body or _has_registers_to_spare(schedule, options.target)
@@ -81,6 +83,13 @@ def generate(fusions: Sequence[Instruction], options: Options) -> Kernels:
         launches[fusion] = known[plan]
     sources = tuple(replace(source, name=name) for source, name in names.items())
     return Kernels(sources, launches, options, plans)
+
+
+def _plan(fusion: Instruction, options: Options) -> Plan:
+    try:
+        return plan_alike(fusion, options)
+    except Refusal as refusal:
+        raise CompileError(fusion.span, f"'{fusion.name}' cannot be compiled: {refusal}") from None
 
 
 def _has_registers_to_spare(schedule: Schedule, target: Target) -> bool:

@@ -1,15 +1,17 @@
 """A kernel's body: its parts side by side in the grid. Parts that differ only in their buffers share their code."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from itertools import takewhile
 
 from hlocc.codegen.builder import Builder, Value
 from hlocc.codegen.kernel import Kernel, TensorMaps
 from hlocc.codegen.memory import GlobalBuffer
+from hlocc.codegen.prologue import await_earlier_kernel, prefetch_tensor_maps, prefetch_weights
 from hlocc.codegen.steps import StepEmitter
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
-from hlocc.kernel.steps import Accumulate, Custom, Fetch, steps_of
+from hlocc.kernel.steps import Accumulate, Barrier, Custom, Fetch, InitRing, ProxyFence, Stage, steps_of
 from hlocc.kernel.verifier import verify
 from hlocc.support.frozen import frozen
 from hlocc.tiling.overwrite import can_share_buffer
@@ -28,11 +30,13 @@ class _Placed:
     ports: tuple[Port, ...] = ()  # In the order in which its code meets them.
 
 
-def emit_parts(builder: Builder, region: Region, schedule: Schedule) -> TensorMaps:
-    """Returns what the kernel's tensor maps must describe."""
-    buffers = _buffers(builder, region, schedule)
+def emit_parts(builder: Builder, region: Region, schedule: Schedule, weights: Collection[Instruction]) -> TensorMaps:
+    """Returns what the kernel's tensor maps must describe. `weights` are the inputs that no kernel writes."""
+    buffers = _buffers(builder, region, schedule, weights)
     block, first = builder.call("llvm.nvvm.read.ptx.sreg.ctaid.x", DType.S32), 0
     tensor_maps: TensorMaps = {}
+    if builder.options.kernels_overlap:
+        prefetch_weights(block, region, schedule, {node: buffers[node] for node in weights})
     for twins in _twins(region, schedule.parts):
         part, own = twins[0].part, block - first
         is_ours = builder.constant(True, DType.PRED)
@@ -45,17 +49,32 @@ def emit_parts(builder: Builder, region: Region, schedule: Schedule) -> TensorMa
                 chosen, own = buffers | _choose_buffers(own, twins, buffers), own.in_ring(part.grid)
             inputs = {node: chosen[node] for node in region.inputs}
             outputs = [chosen[output] for output in range(len(region.outputs))]
-            kernel = Kernel(builder, region, part, own, inputs, outputs, tensor_maps)
-            StepEmitter(kernel, part.lowered).emit(part.lowered)
+            _emit_part(Kernel(builder, region, part, own, inputs, outputs, tensor_maps), part)
         first += len(twins) * part.grid
     return tensor_maps
 
 
-def _buffers(builder: Builder, region: Region, schedule: Schedule) -> dict[Port, GlobalBuffer]:
+def _emit_part(kernel: Kernel, part: Part) -> None:
+    emitter, builder, maps = StepEmitter(kernel, part.lowered), kernel.builder, kernel.tensor_maps
+    setup = list(takewhile(lambda step: isinstance(step, InitRing | ProxyFence | Barrier), part.lowered))
+    views = dict.fromkeys((box.view, stage.rounds) for stage in steps_of(Stage, part.lowered) for box in stage.boxes)
+    prefetch_tensor_maps(builder, [maps.setdefault(view, len(maps)) for view in views])
+    emitter.emit(setup)
+    if builder.options.kernels_overlap:
+        await_earlier_kernel(builder)
+    emitter.emit(part.lowered[len(setup) :])
+
+
+def _buffers(
+    builder: Builder, region: Region, schedule: Schedule, weights: Collection[Instruction]
+) -> dict[Port, GlobalBuffer]:
     pointers = (Value(builder, f"%p{i}", DType.S64) for i in range(len(region.inputs) + len(region.outputs)))
     buffers: dict[Port, GlobalBuffer] = {}
     for node in region.inputs:
-        is_written = any(can_share_buffer(region, schedule, output, node) for output in range(len(region.outputs)))
+        if builder.options.kernels_overlap:  # ptxas may move a load of what is read-only above the wait.
+            is_written = node not in weights
+        else:
+            is_written = any(can_share_buffer(region, schedule, output, node) for output in range(len(region.outputs)))
         buffers[node] = GlobalBuffer(next(pointers), node.shape.dtype, read_only=not is_written)
     return buffers | {i: GlobalBuffer(next(pointers), node.shape.dtype) for i, node in enumerate(region.outputs)}
 

@@ -44,6 +44,7 @@ def emit_executable(
         elided=tuple(node.name or "constant" for node in elided_constants(schedule.module)),
         replica_count=schedule.module.replica_count,
         num_partitions=schedule.module.num_partitions,
+        dependent_launch=options.kernels_overlap and bool(kernels),
     )
 
 

@@ -7,6 +7,7 @@ from hlocc.ir.attrs import Array
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import CUBLAS, is_marked, scalar_constant
+from hlocc.lowering.buffers import Buffers
 from hlocc.lowering.schedule import Schedule, callees_run, counted_trips
 from hlocc.options import Options
 from hlocc.tiling import metrics
@@ -41,6 +42,22 @@ def memset_byte(fusion: Instruction) -> int | None:
 def kernel_fusions(schedule: Schedule) -> list[Instruction]:
     fusions = (node for node, _ in launching(schedule.module.entry) if node.op is Op.FUSION)
     return [node for node in fusions if memset_byte(node) is None and not is_marked(node, CUBLAS)]
+
+
+def kernel_weights(schedule: Schedule, buffers: Buffers) -> dict[Instruction, frozenset[int]]:
+    """For each kernel's fusion, the numbers of the operands that are constants or parameters that stay as they are."""
+    entry = schedule.chains[schedule.module.entry].flow
+    donated = {buffers.slice(entry.parameters[number]).allocation for number in entry.convention.homes.values()}
+    fixed = {i for i, each in enumerate(buffers.allocations) if each.kind in ("constant", "parameter")} - donated
+    flows = {node: chains.flow for computation, chains in schedule.chains.items() for node in computation.instructions}
+
+    def is_weight(fusion: Instruction, operand: Instruction) -> bool:
+        return all(buffers.slice(leaf).allocation in fixed for leaf in flows[fusion].leaves(operand))
+
+    return {
+        fusion: frozenset(i for i, operand in enumerate(fusion.operands) if is_weight(fusion, operand))
+        for fusion in kernel_fusions(schedule)
+    }
 
 
 def launch_totals(schedule: Schedule, options: Options) -> dict[str, Any]:

@@ -15,4 +15,5 @@ class Executable:
     elided: tuple[str, ...] = ()  # The constants whose values the text left out.
     replica_count: int = 1
     num_partitions: int = 1
+    dependent_launch: bool = False  # Whether its kernels wait for the one before by themselves. New in format 2.
     ptx: str = ""

@@ -28,7 +28,7 @@ def format_program(executable: Executable) -> str:
 
 def _least_format(executable: Executable) -> int:
     """A program that needs no newer key is marked so that earlier releases run it too."""
-    return 2 if any(map(_needs_format_2, walk(executable.thunks))) else 1
+    return 2 if executable.dependent_launch or any(map(_needs_format_2, walk(executable.thunks))) else 1
 
 
 def _needs_format_2(thunk: Thunk) -> bool:

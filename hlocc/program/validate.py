@@ -36,6 +36,8 @@ MAX_NESTING = 200
 
 def validate(executable: Executable) -> None:
     _require(executable.arch in TARGETS, f"the architecture {executable.arch!r:.60} is unknown")
+    can_overlap = TARGETS[executable.arch].has_dependent_launch
+    _require(can_overlap or not executable.dependent_launch, f"{executable.arch} has no dependent launch")
     for allocation in executable.allocations:
         lengths = (allocation.size, 0) if executable.elided else (allocation.size,)
         sound = len(allocation.data) in lengths if allocation.kind == "constant" else not allocation.data

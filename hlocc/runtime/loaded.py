@@ -64,7 +64,8 @@ class LoadedProgram:
 
     def __init__(self, executable: Executable, device: Device, pool: Pool, progress: Progress | None = None) -> None:
         self.executable, self._device, self._pool, self._progress = executable, device, pool, progress
-        self._calls: dict[int, KernelCall] = {}  # By the identity of the thunk.
+        self._calls: dict[tuple[int, bool], KernelCall] = {}  # By the identity of the thunk, and if dependent.
+        self._follows_kernel = False  # Whether the last work in this stream or graph was a kernel of this run.
         self._expected = _expected_steps(executable.thunks)
         self._host, self._done, self._rng_counter = Host(), 0, 0
         self._peers: Peers | None = None
@@ -83,7 +84,7 @@ class LoadedProgram:
             calls = [thunk for thunk in every if isinstance(thunk, thunks.LibraryCall)]
             self._library = prepare_library(device, calls, cleanup)
             self._nodes = _conditional_nodes(device, self._module, every)
-            self._replayer = Replayer(device, self._advance, device_decides=self._nodes is not None)
+            self._replayer = Replayer(device, self._advance, self._end_overlap, device_decides=self._nodes is not None)
             cleanup.callback(self._replayer.close)
             self._cleanup = cleanup.pop_all()
 
@@ -101,6 +102,7 @@ class LoadedProgram:
             self._is_running = True
             self._host, self._done, self._rng_counter, self._calls = host, 0, 0, {}
             memory.bind(parameters, results)
+            self._end_overlap()  # An earlier program may still be writing what this one takes for weights.
             is_new = self._replayer.use(memory.layout)
             if engine:
                 engine.join(self._cliques)
@@ -126,9 +128,15 @@ class LoadedProgram:
 
     def _advance(self, thunk: Thunk) -> None:
         self._step(thunk)
+        if not isinstance(thunk, thunks.Launch | thunks.Repeat):
+            self._end_overlap()
         self._done += 1
         if self._progress:
             self._progress(self._done, max(self._done, self._expected))
+
+    def _end_overlap(self) -> None:
+        """Only a kernel can let the next one start early."""
+        self._follows_kernel = False
 
     def _step(self, thunk: Thunk) -> None:
         match thunk:
@@ -183,11 +191,16 @@ class LoadedProgram:
         assert self._nodes
         value = thunk.flag if isinstance(thunk, thunks.While) else thunk.selector
         pointer = Pointer(self._address(value), value.size, Access.READ)
+
+        def in_own_graph(block: Sequence[Thunk]) -> None:
+            self._end_overlap()
+            self._replayer.execute(block)
+
         if isinstance(thunk, thunks.While):
-            condition, body = (partial(self._replayer.execute, block) for block in (thunk.condition, thunk.body))
-            self._nodes.loop(condition, pointer, body)
+            condition = partial(self._replayer.execute, thunk.condition)
+            self._nodes.loop(condition, pointer, partial(in_own_graph, thunk.body))
         else:
-            self._nodes.branch(pointer, [partial(self._replayer.execute, block) for block in thunk.branches])
+            self._nodes.branch(pointer, [partial(in_own_graph, block) for block in thunk.branches])
 
     def _launch(self, launch: thunks.Launch) -> None:
         def pointers(own: Sequence[BufferSlice], others: Sequence[BufferSlice], access: Access) -> list[Pointer]:
@@ -196,21 +209,24 @@ class LoadedProgram:
                 for part in own
             ]
 
-        if id(launch) not in self._calls:
+        key = id(launch), (is_dependent := self._follows_kernel)
+        if key not in self._calls:
             reads = pointers(launch.reads, launch.writes, Access.READ)
             writes = pointers(launch.writes, launch.reads, Access.WRITE)
             maps = [_tensor_map(view, reads[view.read]) for view in launch.views]
             arguments: tuple[Argument, ...] = (*reads, *writes, *maps)
-            self._calls[id(launch)] = KernelCall(
-                launch.kernel, launch.grid, launch.block, arguments, launch.shared_bytes, label=launch.label
+            self._calls[key] = KernelCall(
+                launch.kernel, launch.grid, launch.block, arguments, launch.shared_bytes, launch.label, is_dependent
             )
-        self._device.launch(self._module, self._calls[id(launch)])
+        self._device.launch(self._module, self._calls[key])
+        self._follows_kernel = self.executable.dependent_launch
 
     def _address(self, part: BufferSlice) -> int:
         return self._memory.address(part)
 
     def _integer(self, part: BufferSlice) -> int:
         """Unsigned, so that a negative branch index is out of range at the top."""
+        self._end_overlap()
         return int.from_bytes(self._device.download(self._address(part), part.size).tobytes(), "little")
 
     def _upload(self, places: Iterable[DeviceArray], arrays: Iterable[Array]) -> None:

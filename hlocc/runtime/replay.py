@@ -39,9 +39,20 @@ class _Recordings:
 
 
 class Replayer:
-    """`step` runs one thunk, and hands the blocks inside it back to `execute`."""
+    """`step` runs one thunk, and hands the blocks inside it back to `execute`.
 
-    def __init__(self, device: Device, step: Callable[[Thunk], None], *, device_decides: bool = False) -> None:
+    `at_edge` is called as a recording starts and after each replay, since no kernel overlaps one across those.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        step: Callable[[Thunk], None],
+        at_edge: Callable[[], None],
+        *,
+        device_decides: bool = False,
+    ) -> None:
+        self._at_edge = at_edge
         self._device, self._step, self._device_decides = device, step, device_decides
         self.is_recording = False
         self._choices: dict[int, _Stretch] = {}  # Each alone, by its identity.
@@ -86,12 +97,17 @@ class Replayer:
         work = partial(self._run, stretch.thunks, trips)
         if (at_once or key in known.seen) and key not in known.replays:
             self.is_recording = True
+            self._at_edge()
             try:
                 known.replays[key] = known.cleanup.enter_context(self._device.record(work))
             finally:
                 self.is_recording = False
         known.seen.add(key)
-        known.replays.get(key, work)()
+        if key in known.replays:
+            known.replays[key]()
+            self._at_edge()
+        else:
+            work()
 
     def _run(self, block: Block, trips: int) -> None:
         outer, self._in_stretch = self._in_stretch, True

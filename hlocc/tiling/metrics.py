@@ -38,16 +38,22 @@ def traffic_bytes(node: Instruction) -> int:
     if node.op is not Op.FUSION or has_control(node.calls[0]):
         return node.shape.bytes + sum(operand.shape.bytes for operand in set(node.operands))
     region = Region.of_fusion(node)
-    needed: dict[Instruction, float] = defaultdict(float)  # The fraction of each value.
     written = 0
     for output in region.outputs:
         update = _update_in_place(region, output)
         written += min(update.shape.bytes, output.shape.bytes) if update else output.shape.bytes
-        needed[output] += update is None
+    return written + round(sum(fraction * source.shape.bytes for source, fraction in fractions_read(region).items()))
+
+
+def fractions_read(region: Region) -> dict[Instruction, float]:
+    """Of each input."""
+    needed: dict[Instruction, float] = defaultdict(float)
+    for output in region.outputs:
+        needed[output] += _update_in_place(region, output) is None
     for user in reversed(region.nodes):
         for position, operand in enumerate(user.operands):
             needed[operand] += _fraction(user, position, min(needed[user], 1))
-    return written + round(sum(min(needed[source], 1) * source.shape.bytes for source in region.inputs))
+    return {source: min(needed[source], 1) for source in region.inputs}
 
 
 def _update_in_place(region: Region, output: Instruction) -> Instruction | None:

@@ -132,25 +132,38 @@ static CUresult hl_fail(CUresult status, const char *doing, const char *details)
 
 #define HL_AT(allocation, offset) (p->memory[allocation] + (offset))
 
-#define HL_LAUNCH(number) HL_TRY(hl_launches[number].label, hl_start(p, &hl_launches[number]))
+/* A kernel may start early only if the last work was a kernel too. It then waits for that one by itself. */
+#define HL_LAUNCH(number)                                                               \
+  HL_TRY(hl_launches[number].label, hl_start(p, &hl_launches[number], follows_kernel)); \
+  follows_kernel = HL_DEPENDENT_LAUNCH
+
+#define HL_MOVE(doing, call) \
+  HL_TRY(doing, call);       \
+  follows_kernel = 0
 
 /* Reads a flag or a branch's number. The GPU is little-endian, as are the hosts that it works with. */
 #define HL_READ(doing, address, bytes) \
   value = 0;                           \
-  HL_TRY(doing, cuMemcpyDtoH(&value, address, bytes))
+  HL_MOVE(doing, cuMemcpyDtoH(&value, address, bytes))
 
-static CUresult hl_start(hl_program *p, const hl_launch *launch) {
+static CUresult hl_start(hl_program *p, const hl_launch *launch, int is_dependent) {
+  CUlaunchAttribute early_start = {
+      .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+      .value.programmaticStreamSerializationAllowed = 1,
+  };
   CUlaunchConfig config = {
       .gridDimX = launch->grid[0],   .gridDimY = launch->grid[1],   .gridDimZ = launch->grid[2],
       .blockDimX = launch->block[0], .blockDimY = launch->block[1], .blockDimZ = launch->block[2],
-      .sharedMemBytes = launch->shared_bytes,
+      .sharedMemBytes = launch->shared_bytes, .attrs = &early_start, .numAttrs = is_dependent ? 1 : 0,
   };
   return cuLaunchKernelEx(&config, p->functions[launch->kernel], &p->arguments[launch->first_argument], NULL);
 }
 
 static CUresult hl_schedule(hl_program *p) {
   uint32_t value;
-  (void)p, (void)value, (void)hl_start, (void)hl_launches; /* A short schedule may use none of them. */
+  int follows_kernel = 0;
+  /* A short schedule may use none of these. */
+  (void)p, (void)value, (void)follows_kernel, (void)hl_start, (void)hl_launches;
 /* SCHEDULE */
   return CUDA_SUCCESS;
 }

@@ -32,7 +32,8 @@ def format_c(executable: Executable) -> str:
 
 
 def _tables(executable: Executable, launches: Sequence[Launch]) -> Iterator[str]:
-    yield f"#define HL_ARCH {_string(executable.arch)}\n"
+    yield f"#define HL_ARCH {_string(executable.arch)}"
+    yield f"#define HL_DEPENDENT_LAUNCH {int(executable.dependent_launch)}\n"
     for role, arrays in (("parameter", executable.parameters), ("result", executable.results)):
         yield f"const int HLOCC({role}_count) = {len(arrays)};"
         yield _table(f"const hlocc_array HLOCC({role}s)", map(_array, arrays))
@@ -81,13 +82,13 @@ def _statements(block: Iterable[Thunk], launches: Iterator[int]) -> Iterator[str
             case thunks.Copy(_, to, _) | thunks.Upload(_, to, _) | thunks.Memset(_, to, _) if not to.size:
                 pass
             case thunks.Copy(_, to, source):
-                yield f"HL_TRY({label}, cuMemcpyDtoDAsync({_at(to)}, {_at(source)}, {source.size}, NULL));"
+                yield f"HL_MOVE({label}, cuMemcpyDtoDAsync({_at(to)}, {_at(source)}, {source.size}, NULL));"
             case thunks.Upload(_, to, data):
-                yield f"HL_TRY({label}, cuMemcpyHtoD({_at(to)}, {_data(data)}, {len(data)}));"
+                yield f"HL_MOVE({label}, cuMemcpyHtoD({_at(to)}, {_data(data)}, {len(data)}));"
             case thunks.Memset(_, to, byte):
-                yield f"HL_TRY({label}, cuMemsetD8Async({_at(to)}, {byte}, {to.size}, NULL));"
+                yield f"HL_MOVE({label}, cuMemsetD8Async({_at(to)}, {byte}, {to.size}, NULL));"
             case thunks.RngState(_, to, delta):
-                yield f"HL_TRY({label}, cuMemcpyHtoD({_at(to)}, p->random_state, sizeof p->random_state));"
+                yield f"HL_MOVE({label}, cuMemcpyHtoD({_at(to)}, p->random_state, sizeof p->random_state));"
                 yield f"p->random_state[0] += UINT64_C({delta});"
             case thunks.Repeat(_, trips, body):
                 yield from [f"for (uint64_t left = UINT64_C({trips}); left; left--) {{", *inner(body), "}"]

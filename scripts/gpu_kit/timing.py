@@ -64,6 +64,11 @@ def library_rival(name: str, hlo: Hlo, **options: Any) -> Rival:
     return Rival(name, partial(_compile_with_hlocc, hlo, options), _time_library)
 
 
+def own_rival(name: str, hlo: Hlo, **options: Any) -> Rival:
+    """hlocc itself, under other options."""
+    return Rival(name, partial(_compile_with_hlocc, hlo, options), _time_own)
+
+
 def launch_terms(compilation: Compilation) -> list[Figures]:
     """What the compiler expects of each launch. Only its own kernels have an estimate."""
     options, kernels, launches = compilation.options, set(kernel_fusions(compilation.schedule)), []
@@ -163,7 +168,10 @@ def _time_xla(platform: str, path: Path, arrays: Sequence[Array], runs: int) -> 
 
 def _time_library(path: Path, arrays: Sequence[Array], runs: int) -> tuple[Results, Figures]:
     need_packages("nvmath")
-    timing = time_program(
-        parse_program(_read(path, "hlocc, with the library,").decode()), arrays, needed_gpu("timing"), runs
-    )
+    return _time_own(path, arrays, runs)
+
+
+def _time_own(path: Path, arrays: Sequence[Array], runs: int) -> tuple[Results, Figures]:
+    executable = parse_program(_read(path, "hlocc, with the rival's options,").decode())
+    timing = time_program(executable, arrays, needed_gpu("timing"), runs)
     return timing.results, {"rival_us": timing.median_us}

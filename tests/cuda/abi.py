@@ -39,6 +39,7 @@ NON_BLOCKING, LEGACY_STREAM, RELAXED_CAPTURE = 1, 1, 2
 POINTER_MEMORY_TYPE, POINTER_IS_MANAGED, POINTER_ORDINAL, DEVICE_MEMORY = 2, 8, 9, 2
 CONDITIONAL_NODE, IF, WHILE, SWITCH = 13, 0, 1, 2
 SET_DEPENDENCIES = 1
+PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
 MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
 ERROR_LOG, ERROR_LOG_SIZE = 5, 6  # CUjit_option
 TENSOR_MAP_ENUMS = {
@@ -50,10 +51,16 @@ TENSOR_MAP_ENUMS = {
 }
 
 
+class LaunchAttribute(ctypes.Structure):
+    """With the first word of its union."""
+
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int), ("rest", c_int * 15))
+
+
 class LaunchConfig(ctypes.Structure):
     _fields_ = (
         *(("grid", c_uint * 3), ("block", c_uint * 3), ("shared_bytes", c_uint), ("stream", c_void_p)),
-        *(("attributes", c_void_p), ("attribute_count", c_uint)),
+        *(("attributes", POINTER(LaunchAttribute)), ("attribute_count", c_uint)),
     )
 
 
@@ -79,6 +86,7 @@ def require(condition, status=Status.INVALID_VALUE):
 @dataclass
 class Module:
     loaded: int  # The simulator's handle.
+    waiting: frozenset = frozenset()  # The kernels that have a griddepcontrol.wait.
 
 
 @dataclass
@@ -98,6 +106,7 @@ class Event:
 @dataclass
 class Graph:
     nodes: list = field(default_factory=list)  # Functions that do the work.
+    kernels: set = field(default_factory=set)  # The numbers of its kernel nodes.
     is_spoilt: bool = False
     unused_conditions: set = field(default_factory=set)  # Handles that have no node yet.
     bodies: list = field(default_factory=list)  # Handles of its conditional nodes' graphs.

@@ -42,6 +42,8 @@ class Driver(ConditionalNodes):
         self._threads, self.lock = threading.local(), threading.RLock()
         self.initialised, self.retained, self.fault = False, 0, None
         self.launches = []
+        self.programmatic_edges = 0  # That captures have made.
+        self._after_kernel = set()  # The streams whose last work is a launch.
         self._numbers = itertools.count(0x1000, 0x10)
         self._reset_context()
 
@@ -74,6 +76,7 @@ class Driver(ConditionalNodes):
     def submit(self, handle, work):
         """Add work to a stream. A stand-in for a library calls this too."""
         require(self.context, Status.INVALID_CONTEXT)
+        self._after_kernel.discard(self._stream_key(handle))
         if handle in (None, 0, abi.LEGACY_STREAM):
             self._forbid(lambda stream: stream.is_blocking, Status.STREAM_CAPTURE_IMPLICIT)
         elif graph := (stream := self._get(handle, Stream)).capture:
@@ -87,6 +90,9 @@ class Driver(ConditionalNodes):
         except Error as error:
             print(f"the stand-in GPU faulted: {error}", file=sys.stderr)
             self.fault = error  # Work is asynchronous, so it is the next call that fails.
+
+    def _stream_key(self, handle):
+        return self.context, handle or abi.LEGACY_STREAM
 
     def _forbid(self, conflicts, status):
         """Refuse a call that conflicts with a capture, and spoil that capture."""
@@ -217,11 +223,13 @@ class Driver(ConditionalNodes):
     @exported(c_uint64, c_void_p, c_size_t, needs="no capture")
     def cuMemcpyHtoD(self, destination, source, size):
         require(size <= self.rest_of_allocation(destination))
+        self._after_kernel.discard(self._stream_key(None))
         self.simulator.upload(destination, np.frombuffer(ctypes.string_at(source, size), np.uint8))
 
     @exported(c_void_p, c_uint64, c_size_t, needs="no capture")
     def cuMemcpyDtoH(self, destination, source, size):
         require(size <= self.rest_of_allocation(source))
+        self._after_kernel.discard(self._stream_key(None))
         ctypes.memmove(destination, self.simulator.download(source, size).tobytes(), size)
 
     @exported(c_uint64, c_uint64, c_size_t, c_void_p)
@@ -268,7 +276,12 @@ class Driver(ConditionalNodes):
         if target and not self._runs(int(target[2]), target[3].decode()):
             refuse(Status.INVALID_PTX, f"PTX for {target[1].decode()} cannot be compiled for sm_{self.capability}")
         try:
-            module[0] = self._new(Module(self.simulator.load(linked(image.decode("ascii")))))
+            text = linked(image.decode("ascii"))
+            _, *entries = re.split(r"\.entry\s+(\w+)", text)
+            waiting = frozenset(
+                name for name, body in zip(entries[::2], entries[1::2]) if "griddepcontrol.wait" in body
+            )
+            module[0] = self._new(Module(self.simulator.load(text), waiting))
         except (Error, UnicodeDecodeError) as error:
             refuse(Status.INVALID_PTX, str(error))
 
@@ -315,12 +328,12 @@ class Driver(ConditionalNodes):
         require(math.prod(block) <= abi.MAX_THREADS)
         # The simulator adds the kernel's static shared memory, and holds the sum to the GPU's limit.
         require(config.shared_bytes <= function.attributes.get(abi.MAX_DYNAMIC_SHARED, abi.DEFAULT_SHARED_BYTES))
-        require(config.attribute_count == 0)
+        is_dependent = self._is_dependent(config, function)
         require(not extra and (parameters or not function.parameter_sizes))
         arguments = tuple(ctypes.string_at(parameters[i], size) for i, size in enumerate(function.parameter_sizes))
         addresses = (self.allocation_at(int.from_bytes(word, "little")) for word in arguments if len(word) == 8)
         require(all(map(self._is_ours, filter(None, addresses))))
-        launch = KernelCall(function.name, grid, block, arguments, config.shared_bytes)
+        launch = KernelCall(function.name, grid, block, arguments, config.shared_bytes, dependent=is_dependent)
 
         def run():
             self._get(handle, Function)  # A graph must not outlive its kernels' module.
@@ -332,6 +345,24 @@ class Driver(ConditionalNodes):
             self.simulator.profiles.clear()
 
         self.submit(config.stream, run)
+        if graph := getattr(self.handles.get(config.stream), "capture", None):
+            graph.kernels.add(len(graph.nodes))
+        else:
+            self._after_kernel.add(self._stream_key(config.stream))
+
+    def _is_dependent(self, config, function):
+        """The documents say what the attribute does after a kernel, and a programmatic edge may join only kernels."""
+        attributes = config.attributes[: config.attribute_count]
+        require(all(attribute.id == abi.PROGRAMMATIC_STREAM_SERIALIZATION for attribute in attributes))
+        if not any(attribute.value for attribute in attributes):
+            return False
+        assert self.capability >= 90 and function.name in function.module.waiting, "this kernel would not wait"
+        if (stream := self.handles.get(config.stream)) and stream.capture:
+            assert stream.followed in stream.capture.kernels, "this edge would not come from a kernel node"
+            self.programmatic_edges += 1
+        else:
+            assert self._stream_key(config.stream) in self._after_kernel, "this launch does not follow a kernel"
+        return True
 
     @exported(c_void_p, c_int, c_uint32, c_uint64, *[POINTER(c_uint64)] * 2, *[POINTER(c_uint32)] * 2, *[c_int] * 4)
     def cuTensorMapEncodeTiled(self, out, data_type, rank, address, dims, strides, box, element_strides, *modes):

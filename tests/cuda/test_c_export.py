@@ -21,6 +21,7 @@ from hlocc.tools.arrays import read_in_order
 from hlocc.tools.c_export import format_c
 from hlocc.tools.compare import Tolerance, difference
 from tests.cuda.exports import EXPORTS
+from tests.cuda.test_dependent_launch import THREE_KERNELS, starts_early
 from tests.support import ROOT, SHARED, graph_of, needs_shared
 
 SAMPLES, WORKLOADS = ROOT / "samples", SHARED / "workloads"
@@ -193,3 +194,10 @@ def test_names_stay_text(build):
 )
 def test_what_c_cannot_run_is_refused(rest, flags, cure):
     assert cure in export(f"HloModule m {rest}", *flags, status=2)
+
+
+@pytest.mark.parametrize(("arch", "early"), [("sm_90a", [False, True, True]), ("sm_80", [False] * 3)])
+def test_a_kernel_that_follows_another_starts_early(driver, sample, arch, early):
+    x = np.arange(8, dtype=np.int32)
+    np.testing.assert_equal(results_of(sample(THREE_KERNELS, "--arch", arch), [x], [x]), [x * x + x])
+    assert starts_early(driver) == early

@@ -5,7 +5,7 @@ import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -129,7 +129,10 @@ class CudaDevice:
         self._call(cu.cuModuleUnload, self._modules.pop(module))
 
     def launch(self, module: int, call: KernelCall) -> None:
-        self.enqueue(call.label or call.kernel, partial(_launch, self._function(module, call.kernel), call))
+        is_dependent = call.dependent and not self.is_profiling
+        self.enqueue(
+            call.label or call.kernel, partial(_launch, self._function(module, call.kernel), call, is_dependent)
+        )
 
     def enqueue(self, label: str, work: Callable[[int], None]) -> None:
         """Have `work` add a launch or a library call to the stream that it is given."""
@@ -255,7 +258,15 @@ def _parameter_bytes(argument: Argument) -> bytes:
     return argument
 
 
-def _launch(function: _Function, launch: KernelCall, stream: int) -> None:
+@cache
+def _early_start() -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def _launch(function: _Function, launch: KernelCall, is_dependent: bool, stream: int) -> None:
     values = [_parameter_bytes(argument) for argument in launch.arguments]
     # The driver cannot check this: it would read past the end of what it is given.
     if (sizes := list(map(len, values))) != function.parameter_sizes:
@@ -272,6 +283,8 @@ def _launch(function: _Function, launch: KernelCall, stream: int) -> None:
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
     config.sharedMemBytes, config.hStream = launch.shared_bytes, cu.CUstream(stream)
+    if is_dependent:  # In a capture, this makes the edge from the last kernel a programmatic one.
+        config.attrs, config.numAttrs = [_early_start()], 1
 
     addresses = (ctypes.c_char_p * len(values))(*values)
     call(cu.cuLaunchKernelEx, config, function.handle, ctypes.addressof(addresses) if values else 0, 0, doing=doing)

@@ -6,6 +6,7 @@ from scripts.gpu_kit.cases import Step
 from scripts.gpu_kit.steps import (
     cliffs,
     collectives,
+    dependent_launch,
     factorisations,
     gpt2,
     jax_back_end,
@@ -21,6 +22,7 @@ CONFORMANCE_NEED = 0.995  # docs/internals/performance.md has the cases that are
 STEPS = (
     Step("smoke", smoke.cases, rehearsed=8),
     Step("calibration", partial(suites.cases, "ptx-calibration"), rehearsed=6),
+    Step("dependent-launch", dependent_launch.values, rehearsed=3),
     Step("small", partial(suites.cases, "workloads/small"), rehearsed=8),
     Step("gpt2", gpt2.cases, seconds=150, rehearsed=2),
     Step("models", workloads.models, seconds=120, timed=True, rehearsed=2),
@@ -28,6 +30,7 @@ STEPS = (
     Step("cublas", yardsticks.products, seconds=60, timed=True, rehearsed=2),
     Step("cudnn", yardsticks.attentions, seconds=60, timed=True, rehearsed=2),
     Step("copies", yardsticks.copies, seconds=60, timed=True),
+    Step("overlap", dependent_launch.times, seconds=60, timed=True, rehearsed=1),
     Step("cusolver", factorisations.cases, seconds=150, timed=True, rehearsed=2),
     Step("cliffs", cliffs.cases, seconds=150, rehearsed=2),
     Step("pitfalls", partial(suites.cases, "pitfalls")),
