@@ -15,6 +15,7 @@ from hlocc.support.memo import memo
 
 FOLDS = (Kind.REDUCTION, Kind.CONTRACTION)
 SERIAL_TILE = 64  # The most elements that a thread reads in one step of a fold of its own.
+TILE_DEPTH = 64  # The usual k of a tile for tensor cores.
 
 
 def result_dims(node: Instruction) -> tuple[int, ...]:
@@ -39,9 +40,28 @@ def folded_dims(node: Instruction) -> tuple[int, ...]:
             return tuple(dim.size for dim in window)
         case Dot() as dot:
             return tuple(node.operands[0].shape.dims[d] for d in sorted(dot.lhs_contracting_dims))
-        case Convolution(labels):
-            return tuple(node.operands[1].shape.dims[d] for d in sorted(labels.rhs[1:]))
+        case Convolution():
+            return tuple(node.operands[1].shape.dims[d] for d in _folded_filter_dims(node))
     raise AssertionError(f"{node} folds nothing")
+
+
+@memo
+def has_images_minor(node: Instruction) -> bool:
+    """Whether a filter's gradient sums over all images before the next pixel.
+
+    One pixel of many images is a box, and has one guard. A run of pixels is a box only if nothing slides or strides.
+    """
+    conv, (image, weights) = node.attrs_as(Convolution), node.operands
+    labels = conv.dim_labels
+    if not labels.lhs[0] == labels.rhs[0] == image.shape.rank - 1 or weights.shape.dims[labels.rhs[1]] % TILE_DEPTH:
+        return False
+    return any(dim != WindowDim(image.shape.dims[d]) for dim, d in zip(conv.window, labels.lhs[2:]))
+
+
+def _folded_filter_dims(node: Instruction) -> list[int]:
+    """Most significant first."""
+    _, input_, *taps = node.attrs_as(Convolution).dim_labels.rhs
+    return [*sorted(taps), input_] if has_images_minor(node) else sorted([input_, *taps])
 
 
 @memo
@@ -92,7 +112,7 @@ def _convolution_indices(node: Instruction, conv: Convolution, at: Index, inner:
     labels = conv.dim_labels
     image_dims, filter_dims = (operand.shape.dims for operand in node.operands)
     batch, feature, *place = (at[d] for d in labels.result)
-    tap = dict(zip(sorted(labels.rhs[1:]), inner))
+    tap = dict(zip(_folded_filter_dims(node), inner))
     features = filter_dims[labels.rhs[0]]
     batch += feature // (features // conv.batch_group_count) * node.shape.dims[labels.result[0]]
     channel = feature // (features // conv.feature_group_count) * filter_dims[labels.rhs[1]] + tap[labels.rhs[1]]

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hlocc.index.expr import ZERO, Expr, Index, Lookup, Within, delinearize, guards_of, linearize
-from hlocc.ir.attrs import Dims, Gather, Padding, Slice
+from hlocc.ir.attrs import Dims, Gather, Iota, Padding, Slice
 from hlocc.ir.graph import Instruction
-from hlocc.ir.ops import Op
+from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import scalar_constant
 from hlocc.support.memo import memo
 
@@ -95,7 +95,19 @@ def undilated(position: Expr, size: int, dilation: int) -> Expr:
 def clamped(node: Instruction, at: Index, highest: int) -> Expr:
     if (known := scalar_constant(node)) is not None:
         return ZERO + min(max(int(known), 0), highest)
+    if (counted := _counted(node, at)) is not None and counted.lo >= 0 and counted.hi <= highest:
+        return counted
     return Lookup.of(node, at, 0, highest).expr if highest else ZERO
+
+
+def _counted(node: Instruction, at: Index) -> Expr | None:
+    """The element's value, if the array is a view of an iota that does not wrap."""
+    while node.op.kind is Kind.REINDEX:
+        node, at, _ = alternatives(node, at)[0]
+    match node.attrs:
+        case Iota(dimension) if at[dimension].hi < 1 << node.shape.dtype.bits - 1:
+            return at[dimension]
+    return None
 
 
 def window_start(node: Instruction) -> Index:

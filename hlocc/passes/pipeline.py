@@ -7,6 +7,7 @@ from hlocc.passes.attention import ATTENTION
 from hlocc.passes.collectives.combining import COMBINE_COLLECTIVES
 from hlocc.passes.collectives.overlap import OVERLAP_COLLECTIVES
 from hlocc.passes.collectives.primitives import FIT_COLLECTIVES
+from hlocc.passes.convolutions.rewrite import CONVOLUTIONS
 from hlocc.passes.cse import CSE
 from hlocc.passes.dce import DCE
 from hlocc.passes.folding import FOLD_CONSTANTS
@@ -47,6 +48,7 @@ OPTIMISING: tuple[Pass, ...] = (
     COMBINE_COLLECTIVES,
     ATTENTION,
     CALL_CUBLAS,
+    CONVOLUTIONS,
     *FUSING,
     TUNED_CUBLAS,
     OVERLAP_COLLECTIVES,

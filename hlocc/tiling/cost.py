@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hlocc.hardware.atoms import MMA
-from hlocc.index.digits import ceil_div
-from hlocc.index.expr import Expr, Level, Quotient, Remainder, step_of
+from hlocc.index.digits import ceil_div, vector_run
+from hlocc.index.expr import Expr, Level, Quotient, Remainder, guards_of, step_of, unguarded
 from hlocc.index.folds import FOLDS
 from hlocc.index.moves import Access
 from hlocc.ir.dtypes import DType
@@ -326,6 +326,7 @@ def _instructions(region: Region, part: Part) -> tuple[int, int, int]:
             if node in by_tma:
                 continue
             code, repeats = _load_instructions(access)
+            code += _gathering_instructions(access) if part.tiling else 0
         elif not (each := instructions_of(node)):
             continue
         else:
@@ -347,6 +348,16 @@ def _load_instructions(load: Access) -> tuple[int, int]:
     unrolled, repeats = extents(load.at)
     divisions = _divisions(load.offset)
     return (1 + divisions) * unrolled if divisions else max(unrolled * load.node.shape.dtype.bytes // 16, 1), repeats
+
+
+@memo
+def _gathering_instructions(load: Access) -> int:
+    """Where a tile is loaded element by element, each has an address, guards and divisions of its own."""
+    guards = guards_of(load.at)
+    if len(guards) < 2 or vector_run(load.offset, guards, 2)[1] > 1:
+        return 0
+    divisions = sum(isinstance(atom, Quotient | Remainder) for atom, _ in unguarded(load.offset).terms)
+    return extents(load.at)[0] * (2 + 2 * len(guards) + 2 * divisions)
 
 
 def _divisions(offset: Expr) -> int:

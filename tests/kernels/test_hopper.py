@@ -207,9 +207,12 @@ def test_other_parts_share_a_kernel_with_the_pipeline():
     ],
 )
 def test_a_convolution_takes_one_pixel_of_many_images_as_a_box(images, channels, window, size, is_box):
-    outcome = check(f"""x = bf16[{images},3,4,{channels}] parameter(0)
+    outcome = check(
+        f"""x = bf16[{images},3,4,{channels}] parameter(0)
         w = bf16[3,3,{channels},16] parameter(1)
-        y = f32[{images},{size},16] convolution(x, w), window={{{window}}}, dim_labels=b01f_01io->b01f""")
+        y = f32[{images},{size},16] convolution(x, w), window={{{window}}}, dim_labels=b01f_01io->b01f""",
+        disabled_passes=("convolutions",),
+    )
     assert uses_tma(outcome) == is_box
 
 

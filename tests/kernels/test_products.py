@@ -136,9 +136,12 @@ def test_a_matrix_times_a_vector_is_a_reduction(turned, kind):
     ],
 )  # fmt: skip
 def test_a_convolution_is_an_implicit_matmul(image, kernel, result, attributes):
-    outcome = check(f"""x = bf16[{image}] parameter(0)
+    outcome = check(
+        f"""x = bf16[{image}] parameter(0)
         w = bf16[{kernel}] parameter(1)
-        ROOT y = f32[{result}] convolution(x, w), {attributes}""")
+        ROOT y = f32[{result}] convolution(x, w), {attributes}""",
+        disabled_passes=("convolutions",),
+    )
     assert outcome.kinds == ["matmul"]
 
 

@@ -16,19 +16,22 @@ from hlocc.index.folds import (
     result_dims,
 )
 from hlocc.ir import build
-from hlocc.ir.attrs import Convolution, Dims, Dot, Ints
+from hlocc.ir.attrs import Dims, Dot, Ints
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import reducer_op
 from hlocc.ir.rewrite import map_computations, rebuild, runs_launches
 from hlocc.options import Options
+from hlocc.passes.convolutions.parts import split_by_features, split_convolution
 from hlocc.passes.fusion.groups import is_fusable
 from hlocc.passes.manager import Pass, note_fired
 from hlocc.support.memo import memo
 from hlocc.target import Target
 from hlocc.tiling.cost import LAUNCH_US, cache_time
+from hlocc.tiling.products.planner import on_tensor_cores
 from hlocc.tiling.products.pricing import best_split, lone_problem
+from hlocc.tiling.region import Region
 from hlocc.tiling.tuning import summary, timed_products
 
 SHORTEST_ROW_PART = 4096
@@ -127,19 +130,32 @@ def _parts(length: int, wanted: int, alignment: int) -> tuple[int, int]:
 
 
 def split_product(node: Instruction, options: Options, is_launch_free: bool) -> Instruction | None:
-    """Split-K. It changes the order of the sum. A product that a tuning record has timed stays as it was then."""
-    split = split_dot if node.op is Op.DOT else split_convolution
-    timed = timed_products(options)
-    if summary(node) in timed:
-        return None
-    for parts in sorted({size // node.shape.size for size in timed.values() if size % node.shape.size == 0} - {1}):
-        if (found := split(node, parts)) and summary(found[0]) in timed:
-            return found[1]
+    """Split-K. It changes the order of the sum."""
+    if timed := as_timed(node, options):
+        return None if timed is node else timed
     if problem := lone_problem(node, options):
         parts, _ = best_split(problem, options.target, is_launch_free)
     else:
         parts = _parts_without_tensor_cores(node, options.target)
-    return found[1] if parts > 1 and (found := split(node, parts)) else None
+    return found[1] if parts > 1 and (found := _split(node, parts, options)) else None
+
+
+def as_timed(node: Instruction, options: Options) -> Instruction | None:
+    """The product, whole or split, if a tuning record has timed it so. It then stays as it was."""
+    timed = timed_products(options)
+    if summary(node) in timed:
+        return node
+    for parts in sorted({size // node.shape.size for size in timed.values() if size % node.shape.size == 0} - {1}):
+        for found in (_split(node, parts, options), node.op is Op.CONVOLUTION and split_by_features(node, parts)):
+            if found and summary(found[0]) in timed:
+                return found[1]
+    return None
+
+
+def _split(node: Instruction, parts: int, options: Options) -> tuple[Instruction, Instruction] | None:
+    if node.op is Op.DOT:
+        return split_dot(node, parts)
+    return split_convolution(node, parts, on_tensor_cores(Region.of_nodes((node,)), node, options))
 
 
 def _parts_without_tensor_cores(node: Instruction, target: Target) -> int:
@@ -207,28 +223,6 @@ def split_dot(node: Instruction, wanted: int) -> tuple[Instruction, Instruction]
     lhs, rhs = _divided(lhs, pair[0], parts, each), _divided(rhs, pair[1], parts, each)
     partial = build.dot(lhs, rhs, numbers, accumulator_types(node)[0])
     return partial, build.convert(build.reduce_sum(partial, [0]), node.shape.dtype)
-
-
-def split_convolution(node: Instruction, wanted: int) -> tuple[Instruction, Instruction] | None:
-    """The same over the input features, which in a filter's gradient are the images. Each part is a batch group."""
-    conv = node.attrs_as(Convolution)
-    (batch, feature, *_), (output, input_, *_) = conv.dim_labels.lhs, conv.dim_labels.rhs
-    lhs, rhs = node.operands
-    length, alignment = lhs.shape.dims[feature], 8 if feature == lhs.shape.rank - 1 else 1
-    wanted = min(wanted, length // alignment)
-    if wanted < 2 or conv.feature_group_count > 1:
-        return None
-    parts, each = _parts(length, wanted, alignment)
-
-    def grouped(x: Instruction, folded: int, kept: int) -> Instruction:
-        return _joined(_divided(x, folded, parts, each), (folded, kept + (kept > folded)), kept)
-
-    lhs, rhs = grouped(lhs, feature, batch), grouped(rhs, input_, output)
-    conv = replace(conv, batch_group_count=parts * conv.batch_group_count)
-    axis = conv.dim_labels.result[1]
-    partial = build.convolution(lhs, rhs, conv, accumulator_types(node)[0])
-    total = build.reduce_sum(_divided(partial, axis, parts, node.shape.dims[axis]), [axis])
-    return partial, build.convert(total, node.shape.dtype)
 
 
 SPLIT_FOLDS = Pass(

@@ -11,6 +11,7 @@ from hlocc.index.moves import Access, alternatives
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
+from hlocc.ir.queries import constant_array
 from hlocc.kernel.layouts import TileLayout
 from hlocc.kernel.steps import Stage
 from hlocc.kernel.storage import VECTOR_BYTES, Buffer
@@ -54,10 +55,14 @@ def _probe(prologue: tuple[Instruction, ...], matmul: Matmul, dtype: DType, sect
 
     # 8-bit fragments cannot be transposed as they are loaded.
     k_major = dtype.bytes == 1 or runs_along_memory(True) or not runs_along_memory(False)
-    access = read(k_major, VECTOR_BYTES)
-    sources = sources_of(region, access) if access.node.shape.dtype is dtype else None
-    big = sources or loads(access)[:1]
-    vector = min((_vector(load, access) for load in big), default=VECTOR_BYTES // dtype.bytes)
+    # A run that is shorter than the probe, such as a pixel's few channels, shows only to a shorter probe.
+    for length in (VECTOR_BYTES, 8, 4, 2):
+        access = read(k_major, length)
+        sources = sources_of(region, access) if access.node.shape.dtype is dtype else None
+        big = sources or loads(access)[:1]
+        vector = min((_vector(load, access) for load in big), default=VECTOR_BYTES // dtype.bytes)
+        if vector > 1:
+            break
     vector = math.gcd(vector, matmul.k if k_major else section or matmul.m)
     moving = [load for load in loads(access) if load.node.shape.size >= matmul.m * matmul.k // 4]
     held_bytes = sum(max(load.node.shape.dtype.bytes, 4 // vector) for load in moving) or 4
@@ -74,15 +79,22 @@ def sources_of(region: Region, access: Access) -> list[Access] | None:
     node = access.node
     if node not in region:
         return [Access(node, access.at, tuple(dict.fromkeys((*access.guards, *guards_of(access.at)))))]
-    if node.op.kind is not Kind.REINDEX and node.op not in (Op.CONCATENATE, Op.DYNAMIC_SLICE, Op.GATHER):
+    if node.op.kind is not Kind.REINDEX and node.op not in (Op.CONCATENATE, Op.DYNAMIC_SLICE, Op.GATHER, Op.PAD):
         return None
     sources: list[Access] = []
     for choice in alternatives(node, access.at):
+        if node.op is Op.PAD and choice.node is node.operands[1]:  # A copy leaves zeros where it has no source.
+            return sources if sources and _is_zero_bits(choice.node) else None
         found = sources_of(region, choice._replace(guards=access.guards + choice.guards))
         if found is None:
             return None
         sources += found
     return sources
+
+
+def _is_zero_bits(node: Instruction) -> bool:
+    value = constant_array(node) if node.op is Op.CONSTANT else None
+    return value is not None and not any(value.tobytes())
 
 
 @memo

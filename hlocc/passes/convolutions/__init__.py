@@ -1,0 +1,1 @@
+"""Rewrites of convolutions into those that the kernels do well."""
