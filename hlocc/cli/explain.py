@@ -25,7 +25,8 @@ def explain(
 ) -> None:
     """Show where the time and the memory of the module in FILE go, and why its kernels were not fused further.
 
-    Nothing is run: times are estimates of the cost model. Registers are shown if ptxas is installed.
+    Nothing is run: times are estimates of the cost model. If ptxas is installed, each kernel's registers, spills and
+    occupancy are shown.
 
     \b
     Examples:

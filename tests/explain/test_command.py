@@ -54,7 +54,8 @@ def test_json(tmp_path):
 def test_without_ptxas_there_are_no_registers(monkeypatch):
     monkeypatch.setattr(ptxas, "find_tool", lambda name: None)
     report = json.loads(explain("-", "--json", stdin=TWO_LAYERS).stdout)
-    assert report["launches"][0]["kernels"][0]["registers"] is None
+    (kernel,) = report["launches"][0]["kernels"]
+    assert kernel["registers"] is kernel["occupancy"] is None
 
 
 @needs_ptxas

@@ -10,6 +10,7 @@ from typing import Any
 from hlocc.codegen.llvm import to_ptx
 from hlocc.compiler import Compilation
 from hlocc.diagnostics import InternalError
+from hlocc.hardware.occupancy import Occupancy, occupancy
 from hlocc.ir.graph import Computation
 from hlocc.ir.metadata import HOW_TO_GET_LINES, has_source_lines
 from hlocc.passes.fusion.components import Components
@@ -18,7 +19,7 @@ from hlocc.support.frozen import frozen
 from hlocc.tools import ptxas
 from hlocc.tools.explain.boundaries import Boundary, describe_boundary
 from hlocc.tools.explain.labels import Labels
-from hlocc.tools.explain.launches import Launch, describe_launches
+from hlocc.tools.explain.launches import Kernel, Launch, describe_launches
 from hlocc.tools.explain.memory import Memory, describe_memory
 from hlocc.tools.reporting import instruction_count, printable
 
@@ -98,12 +99,24 @@ class Explanation:
             warnings.warn(f"registers are not shown, since {error}", stacklevel=1)
             return {}
 
+    def occupancy(self, kernel: Kernel, used: ptxas.Resources) -> Occupancy:
+        target = self.compilation.options.target
+        return occupancy(kernel.blocks, kernel.threads, used.registers, kernel.shared_bytes, target)
+
     def as_json(self) -> dict[str, Any]:
         memory, resources = self.memory, self.resources({source.name for source in self.compilation.kernels.sources})
         launches = [asdict(launch) for launch in self.launches]
-        for kernel in (kernel for launch in launches for kernel in launch["kernels"]):
-            used = resources.get(kernel["name"])
-            kernel |= {"registers": used and used.registers, "spill_bytes": used and used.spill_bytes}
+        for launch, row in zip(self.launches, launches):
+            for kernel, figures in zip(launch.kernels, row["kernels"]):
+                used = resources.get(kernel.name)
+                resident = used and self.occupancy(kernel, used)
+                figures |= {
+                    "registers": used and used.registers,
+                    "spill_bytes": used and used.spill_bytes,
+                    "resident_blocks": resident and resident.blocks,
+                    "occupancy": resident and resident.share,
+                    "occupancy_limit": resident and resident.limit,
+                }
         return {
             "summary": self.summary,
             "launches": launches,

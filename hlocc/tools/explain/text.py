@@ -12,6 +12,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from hlocc.hardware.occupancy import Occupancy
 from hlocc.tools.explain.explanation import Explanation
 from hlocc.tools.explain.launches import Launch
 from hlocc.tools.explain.memory import Memory
@@ -19,6 +20,7 @@ from hlocc.tools.explain.units import format_bytes, format_flops, format_time
 from hlocc.tools.ptxas import Resources
 
 T = TypeVar("T")
+Assembled = list[tuple[Resources, Occupancy]]  # For each kernel of a launch. Empty without ptxas.
 
 WIDE = 120  # Columns. In fewer, a launch's figures go two to a cell.
 LONGEST_TALLY = 5
@@ -75,7 +77,9 @@ def _launches(explanation: Explanation, limit: int | None, width: int) -> Iterat
     headings = (Column(heading, justify="right", no_wrap=True) for heading in stacked(list(map(Text, FIGURES))))
     table = _table(Column("launch", ratio=1, overflow="fold"), *headings, expand=True)
     for group in shown:
-        table.add_row(_description(group), *stacked(_figures(group, total_us, resources)))
+        known = [(kernel, resources[kernel.name]) for kernel in group[0].kernels if kernel.name in resources]
+        assembled = [(used, explanation.occupancy(kernel, used)) for kernel, used in known]
+        table.add_row(_description(group, assembled), *stacked(_figures(group, total_us, assembled)))
     yield _heading("Launches, longest in total first", "Time, bytes and flops are for one run")
     yield table
     rest = [launch for group in alike[len(shown) :] for launch in group]
@@ -87,21 +91,27 @@ def _work(launch: Launch) -> Hashable:
     return launch.kernels or (launch.kind, launch.operands, launch.results, launch.communicated_bytes)
 
 
-def _description(group: list[Launch]) -> RenderableType:
+def _description(group: list[Launch], assembled: Assembled) -> RenderableType:
     launch = group[0]
     name = Text.assemble((launch.name, "bold"), f" +{len(group) - 1} alike" * (len(group) > 1), f"  {launch.source}")
     what = f"{launch.kind}: {_tally(launch.ops)}" if launch.kernels else launch.kind
     if launch.communicated_bytes:
         what += f": {format_bytes(launch.communicated_bytes)} communicated"
     shapes = f"{_tally(Counter(launch.results))} <- {_tally(Counter(launch.operands)) or '()'}"
-    return Group(name, Padding(Text("\n".join(filter(None, (launch.op_name, what, shapes))), "dim"), (0, 0, 0, 2)))
+    notes = [_occupancy(resident) for _, resident in assembled]
+    notes += [f"{format_bytes(used.spill_bytes)} spilled" for used, _ in assembled if used.spill_bytes]
+    lines = filter(None, (launch.op_name, what, shapes, "; ".join(notes)))
+    return Group(name, Padding(Text("\n".join(lines), "dim"), (0, 0, 0, 2)))
 
 
-def _figures(group: list[Launch], total_us: float, resources: dict[str, Resources]) -> list[Text]:
+def _occupancy(resident: Occupancy) -> str:
+    return f"occupancy {resident.share:.0%}" + f", limited by {resident.limit}" * (resident.share < 1)
+
+
+def _figures(group: list[Launch], total_us: float, assembled: Assembled) -> list[Text]:
     launch = group[0]
-    used = [resources[kernel.name] for kernel in launch.kernels if kernel.name in resources]
-    registers = Text(str(max((kernel.registers for kernel in used), default="-")))
-    if any(kernel.spill_bytes for kernel in used):
+    registers = Text(str(max((used.registers for used, _ in assembled), default="-")))
+    if any(used.spill_bytes for used, _ in assembled):
         registers.append("+spill", "red")
     return [
         Text(format_time(launch.us), "bold"),

@@ -138,6 +138,11 @@ function stepCard(report, name, view) {
   return html("section.card.step", {}, heading(name, about), facts(launch), links("The same work", alike.map((other) => other.name)), inside);
 }
 
+function occupancy(kernel) {
+  const share = `${Math.round(100 * kernel.occupancy)}%`;
+  return kernel.occupancy < 1 ? `${share}, limited by ${kernel.occupancy_limit}` : share;
+}
+
 function facts(launch) {
   const each = (text) => launch.kernels.map(text).join(", ");
   const all = {
@@ -148,6 +153,7 @@ function facts(launch) {
     "blocks × threads": each((kernel) => `${count(kernel.blocks)} × ${kernel.threads}`),
     registers: launch.kernels.some((kernel) => kernel.registers) && each((kernel) => kernel.registers),
     spilled: launch.kernels.some((kernel) => kernel.spill_bytes) && each((kernel) => bytes(kernel.spill_bytes)),
+    occupancy: launch.kernels.some((kernel) => kernel.occupancy) && each(occupancy),
     "shared memory": each((kernel) => bytes(kernel.shared_bytes)),
     traffic: bytes(launch.traffic_bytes),
     communicated: launch.communicated_bytes && bytes(launch.communicated_bytes),
