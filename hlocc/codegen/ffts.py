@@ -3,7 +3,7 @@
 import cmath
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from hlocc.codegen.builder import Value
 from hlocc.codegen.kernel import Kernel
@@ -25,13 +25,13 @@ def emit_transform(k: Kernel, step: Transform) -> None:
     line, node, span = SharedLine(k, step), step.node, 1
     for butterflies in step.passes:
         term, number, count = butterflies.term, butterflies.axis.position, butterflies.axis.size
-        operand = node.operands[0] if span == 1 else node
-        at = step.team.index(Lines.of(node), term.expr * count + number)
-        values = k.read(operand, at) if span == 1 else line.read(at)
+        # Term by term: reading all at once would start every load before using any, and hold them all in registers.
+        read = partial(k.read, node.operands[0]) if span == 1 else line.read
+        values = [read(step.team.index(Lines.of(node), number + t * count)) for t in range(term.size)]
         if span > 1:
             barrier(k.builder)
         for point in points(registers([number])):
-            terms = [Complex(*unpack(values[{**point, term: t}])) for t in range(term.size)]
+            terms = [Complex(*unpack(tile[point])) for tile in values]
             if span > 1:
                 terms = _twiddled(terms, k.indices.value(number % span, point), span * term.size)
             position = number // span * (span * term.size) + number % span + term.expr * span

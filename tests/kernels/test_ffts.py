@@ -6,7 +6,7 @@ from hlocc.ir.dtypes import DTYPES
 from hlocc.ir.ops import Op
 from hlocc.passes.algorithms import ffts
 from hlocc.reference.evaluator import evaluate
-from tests.kernels.harness import check
+from tests.kernels.harness import check, compiled
 from tests.kernels.test_sorts import shape
 
 TYPES = {32: ("f32", "c64", 2e-6), 64: ("f64", "c128", 4e-15)}
@@ -34,6 +34,9 @@ def fft(kind, batch, lengths, bits=32):
         ("FFT", (), 8192, 32),
         ("IFFT", (3,), 1001, 32),
         ("RFFT", (2, 3), 360, 32),
+        ("RFFT", (), 16384, 32),
+        ("RFFT", (3,), 45, 32),
+        ("IRFFT", (3,), 6, 32),
         ("IRFFT", (5,), 45, 32),
         ("IRFFT", (2,), 512, 64),
         ("FFT", (3,), 210, 64),
@@ -48,6 +51,10 @@ def test_a_length_with_small_factors_is_one_kernel(kind, batch, length, bits):
     [
         ("FFT", (2,), (17,), 64),
         ("RFFT", (2,), (601,), 32),
+        ("RFFT", (3,), (2,), 32),
+        ("IRFFT", (3,), (2,), 32),
+        ("RFFT", (), (34,), 64),
+        ("IRFFT", (), (18000,), 32),
         ("IFFT", (), (12000,), 32),
         ("IRFFT", (2,), (6, 10), 32),
         ("RFFT", (), (3, 4, 5), 64),
@@ -57,6 +64,17 @@ def test_a_length_with_small_factors_is_one_kernel(kind, batch, length, bits):
 def test_any_other_transform_needs_no_library(kind, batch, lengths, bits):
     outcome = check(**fft(kind, batch, lengths, bits), libraries=False)
     assert all(node.op is not Op.FFT for node in outcome.launches)
+
+
+def test_a_real_line_takes_half_the_points_and_keeps_its_errors_to_itself():
+    case = fft("RFFT", (4,), (256,))
+    case["arrays"][0][0, 7], case["arrays"][0][2] = np.nan, case["arrays"][0][2] * 1e20
+    compilation = compiled(case["body"])
+    assert "c64[4,128]" in compilation.emit("hlo")
+    (got,) = hlocc.load(compilation.emit("program")).run(case["arrays"], "sim", sanitize=True)
+    assert np.isnan(got[0]).all()
+    np.testing.assert_allclose(got[1::2], np.fft.rfft(case["arrays"][0][1::2]), atol=case["rtol"])
+    assert not got[1:, [0, -1]].imag.any()
 
 
 def test_a_filter_stays_in_shared_memory():

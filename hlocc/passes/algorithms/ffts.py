@@ -29,7 +29,8 @@ def fft(node: Instruction, options: Options) -> Instruction | None:
     how, x = node.attrs_as(attrs.Fft), Term(node.operands[0])
     owes_scale = how.fft_type.startswith("I") and not is_marked(node, UNSCALED)
     scale = 1 / math.prod(how.fft_length) if owes_scale else 1
-    is_one_kernel = len(how.fft_length) == 1 and fits_a_block(how.fft_length[0], complex_type(x.dtype.real))
+    points = how.fft_length[-1] // (2 if _goes_in_pairs(how) else 1)
+    is_one_kernel = len(how.fft_length) == 1 and fits_a_block(points, complex_type(x.dtype.real))
     if is_one_kernel or not (options.libraries and has_cufft()):
         return _scaled(_generated(x, how), scale).node
     if scale == 1:
@@ -47,9 +48,49 @@ def _generated(x: Term, how: attrs.Fft) -> Term:
             return _along(_transform(x), leading)
         case "IFFT":
             return _along(_transform(x.conjugate()), leading).conjugate()
+        case "RFFT" if _goes_in_pairs(how):
+            return _along(_from_pairs(x), leading)
         case "RFFT":
             return _along(_transform(x.apply(Op.COMPLEX, 0)).slice(x.rank - 1, 0, length // 2 + 1), leading)
-    return _transform(_mirrored(_along(x.conjugate(), leading), length)).apply(Op.REAL)
+    half = _along(x.conjugate(), leading)
+    return _to_pairs(half) if _goes_in_pairs(how) else _transform(_mirrored(half, length)).apply(Op.REAL)
+
+
+def _goes_in_pairs(how: attrs.Fft) -> bool:
+    """Neighbours in a real line are one complex point. Two lines would share their NaNs and their rounding errors."""
+    return "R" in how.fft_type and how.fft_length[-1] % 2 == 0
+
+
+def _from_pairs(x: Term) -> Term:
+    """The first half of a real line's spectrum."""
+    axis, length = x.rank - 1, x.dims[-1]
+    even, odd = (x.slice(axis, start, length, 2) for start in (0, 1))
+    periodic = _transform(even.apply(Op.COMPLEX, odd)).repeat(axis, 2).reshape(x.dims)
+    return _untangled(periodic.slice(axis, 0, length // 2 + 1))
+
+
+def _to_pairs(half: Term) -> Term:
+    """The transform of the spectrum that `_mirrored` would give, which is real."""
+    axis, points = half.rank - 1, half.dims[-1] - 1
+    frequency = Term.iota([points + 1], 0, DType.S32 if points < 2**31 else DType.S64)
+    imaginary = half.apply(Op.IMAG).where(_on_lines((frequency > 0) & (frequency < points), half), 0)
+    pairs = _transform(_untangled(half.apply(Op.REAL).apply(Op.COMPLEX, imaginary)).slice(axis, 0, points))
+    even, odd = (part.repeat(axis + 1, 2) for part in (pairs.apply(Op.REAL), -pairs.apply(Op.IMAG)))
+    return even.where(Term.iota(even.dims, axis + 1).equals(0), odd).reshape((*half.dims[:-1], 2 * points)) * 2
+
+
+def _untangled(z: Term) -> Term:
+    """From the spectrum of the pairs to that of the line, or back between their conjugates. Both ends are included.
+
+    With c the conjugate of z's mirror image, the even samples have the spectrum (z + c) / 2, and the odd ones
+    (z - c) / 2i. Joined by the root w, these make c + (z - c) (1 - iw) / 2.
+    """
+    points, mirror = z.dims[-1] - 1, z.reverse(z.rank - 1).conjugate()
+    if fits_a_block(points, z.dtype):
+        weights = Term.constant((1 - 1j * np.exp(-1j * np.pi * np.arange(points + 1) / points)) / 2, z.dtype)
+    else:
+        weights = 0.5 - 0.5j * _roots(Term.iota([points + 1], 0, DType.S64), 2 * points, z.dtype)
+    return mirror + (z - mirror) * _on_lines(weights, z)
 
 
 def _scaled(x: Term, scale: float) -> Term:
