@@ -153,11 +153,13 @@ class StepEmitter:
 
     def _pack(self, step: s.Pack) -> None:
         fragments, tile = step.fragments, masked(self.k, step.value)
-        if step.is_remainder:
-            tile = each(lambda value: _remainder(value, fragments.dtype), tile)
+        for _ in range(step.piece):
+            tile = each(_remainder, tile)
+        tile = each(_upper_half, tile) if step.is_cut else tile
         values = [convert(tile[point], fragments.dtype) for point in points(fragments.layout.digits)]
         if fragments.dtype is DType.F32:  # Its registers go down before they go across.
-            values = [to_tf32(values[first + i]) for first in range(0, len(values), 4) for i in (0, 2, 1, 3)]
+            values = [values[first + i] for first in range(0, len(values), 4) for i in (0, 2, 1, 3)]
+            values = values if step.is_rounded else list(map(to_tf32, values))
         words = to_words(values)
         if fragments not in self._fragments:
             self._fragments[fragments] = [self.builder.variable(word) for word in words]
@@ -242,10 +244,15 @@ class StepEmitter:
         return Tile.of(registers(terms), lambda _: self.builder.variable(self.builder.constant(0, dtype)))
 
 
-def _remainder(value: Value, dtype: DType) -> Value:
+def _upper_half(value: Value) -> Value:
+    """The bf16 that an f32 begins with. Rounding to it and widening again would take the slow conversion unit."""
+    return (value.bitcast(DType.U32) & 0xFFFF0000).bitcast(DType.F32)
+
+
+def _remainder(value: Value) -> Value:
     """An infinity leaves nothing."""
-    rounded = convert(convert(value, dtype), value.dtype)
-    return value.eq(rounded).select(0.0, value - rounded)
+    piece = _upper_half(value)
+    return value.eq(piece).select(0.0, value - piece)
 
 
 def _redefined(word: Value) -> Value:

@@ -14,7 +14,20 @@ It knows such loops by the ending that `specialise` gives them: a product, a wai
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hlocc.kernel.steps import Compute, Loop, Mma, PeekMaximum, Signal, Step, Steps, Take, WaitMma, When, with_bodies
+from hlocc.kernel.steps import (
+    Compute,
+    Fetch,
+    Loop,
+    Mma,
+    PeekMaximum,
+    Signal,
+    Step,
+    Steps,
+    Take,
+    WaitMma,
+    When,
+    with_bodies,
+)
 from hlocc.kernel.storage import Fragments
 
 
@@ -22,6 +35,8 @@ def overlap(steps: Steps) -> Steps:
     result: list[Step] = []
     for step in steps:
         match step := with_bodies(step, overlap):
+            case Loop() if any(isinstance(inner, Fetch) for inner in step.steps):
+                result.append(step)  # Its next operand needs the same registers. The other warpgroup fills the gap.
             case Loop(steps=[*_, Mma() as last, WaitMma(), Signal() as release]):
                 is_chained = isinstance(last.left, Fragments)
                 result += _rotated(step, release) if is_chained else _released_late(step, release)

@@ -20,6 +20,7 @@ from hlocc.kernel.steps import (
     Barrier,
     CommitCopies,
     Compute,
+    Fetch,
     Let,
     Loop,
     Mma,
@@ -42,6 +43,7 @@ def pipeline(steps: Steps, threads: int) -> Steps:
     if not mmas:
         return steps
     operands = {buffer for mma in mmas for buffer in mma.loads}
+    operands |= {x.buffer for x in steps_of(Fetch, steps) if x.buffer.ring and not x.buffer.ring.has_mbarriers}
     return _Pipeliner(operands, threads, mmas[0].accumulator.atom.is_asynchronous).body(steps)
 
 

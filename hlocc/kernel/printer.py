@@ -76,7 +76,7 @@ def _heading(step: s.Step) -> str:
         case s.Clear(registers):
             return f"clear {_name(registers)}"
         case s.Pack(value, fragments):
-            return f"pack {fragments.name} = {'what rounding leaves of ' * step.is_remainder}{_element(value)}"
+            return f"pack {fragments.name} = {'the rest of ' * step.piece}{_element(value)}"
         case s.Mma(accumulator, left, right, depth, adds):
             shape = f"{accumulator.layout.rows}x{accumulator.layout.columns}x{depth}"
             product = f"{_operand(left)} @ {_operand(right)}"

@@ -321,7 +321,9 @@ class Pack(Step):
 
     value: Access
     fragments: Fragments
-    is_remainder: bool = False  # Whether to take what rounding to the fragments' type leaves over.
+    piece: int = 0  # It takes what is left of an f32 once so many bf16 pieces have been cut off,
+    is_cut: bool = False  # and cuts off one more if a further piece will take the rest.
+    is_rounded: bool = False  # Whether it is TF32 already.
 
     @property
     def needs(self) -> Sequence[Access]:

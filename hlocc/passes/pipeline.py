@@ -14,6 +14,7 @@ from hlocc.passes.folding import FOLD_CONSTANTS
 from hlocc.passes.fusion import FUSING, WRAP
 from hlocc.passes.gemms import CALL_CUBLAS, TUNED_CUBLAS
 from hlocc.passes.in_place import IN_PLACE
+from hlocc.passes.k_minor import K_MINOR
 from hlocc.passes.legalise import LEGALISING
 from hlocc.passes.loops.counting import COUNT_TRIPS, FORGET_TRIP_COUNTS
 from hlocc.passes.loops.fusing import FUSE_LOOPS
@@ -22,6 +23,7 @@ from hlocc.passes.loops.pairing import PAIR_TRIPS
 from hlocc.passes.loops.unrolling import UNROLL
 from hlocc.passes.manager import Pass
 from hlocc.passes.merge_dots import MERGE_DOTS
+from hlocc.passes.pieces import BF16_PIECES
 from hlocc.passes.reshape_mover import RESHAPE_MOVER
 from hlocc.passes.simplify import SIMPLIFY
 
@@ -47,8 +49,10 @@ OPTIMISING: tuple[Pass, ...] = (
     PAIR_TRIPS,
     COMBINE_COLLECTIVES,
     ATTENTION,
+    BF16_PIECES,
     CALL_CUBLAS,
     CONVOLUTIONS,
+    K_MINOR,
     *FUSING,
     TUNED_CUBLAS,
     OVERLAP_COLLECTIVES,

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hlocc.hardware.atoms import MMA
+from hlocc.hardware.atoms import MMA, SQUARE
 from hlocc.index.digits import ceil_div, vector_run
 from hlocc.index.expr import Expr, Level, Quotient, Remainder, guards_of, step_of, unguarded
 from hlocc.index.folds import FOLDS
@@ -21,7 +21,7 @@ from hlocc.kernel.steps import Stage, steps_of
 from hlocc.support.frozen import frozen
 from hlocc.support.memo import memo
 from hlocc.target import MAX_THREAD_REGISTERS, REGISTERS, WARP_SIZE, WARPGROUP_SIZE, Target
-from hlocc.tiling.products.problem import Problem, Tiling
+from hlocc.tiling.products.problem import Problem, Raw, Tiling
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Part, Schedule
 from hlocc.tiling.trace import extents
@@ -30,6 +30,7 @@ LAUNCH_US = 2.0
 LOAD_LATENCY_US = 0.3
 DEPENDENT_INSTRUCTION_US = 0.002
 UNROLLED_INSTRUCTION_US = 0.0013  # In one warp, which has several in flight.
+WGMMA_LATENCY_US = 0.08  # From the end of one to the start of the next, if the warpgroup waits between them.
 L2_SPEEDUP = 2  # Over the bandwidth of device memory,
 TILE_L2_SPEEDUP = 3.5  # and the same for tiles, of which many blocks ask for the same at once.
 SHARED_BYTES_PER_US = 128 * 1600  # Of one multiprocessor.
@@ -227,18 +228,22 @@ def _typical_demand(tiling: Tiling) -> tuple[int, int, int]:
         device_bytes += problem.batch * problem.m * (size or problem.n) * width
     for product in problem.products:
         steps = tiling.depth_trips(product)
+        left, right = tiling.feeds(product)
         operands = []  # Each with the rows of all the tiles that a block fetches, and with its own.
-        if product.left and not product.shares_left:
-            operands.append((product.left, tiles.m * (tiling.runs(product) * steps if steps > 1 else 1), problem.m))
+        if left and not product.shares_left:
+            operands.append((left, tiles.m * (tiling.runs(product) * steps if steps > 1 else 1), problem.m))
         if not product.shares_right:
             fetched = tiling.columns(product.n) * tiling.runs(product) * steps
-            operands.append((product.right, fetched, product.n or problem.n))
+            operands.append((right, fetched, product.n or problem.n))
         for feed, fetched, rows in operands:
             elements = fetched * tiling.depth(product)
-            block_bytes += elements * feed.dtype.bytes
-            device_bytes += problem.batch * rows * (product.k or span) * feed.dtype.bytes
+            block_bytes += feed.bytes(elements)
+            device_bytes += feed.bytes(problem.batch * rows * (product.k or span))
+            if tiling.raw and feed is tiling.raw.feed:
+                instructions += elements * tiling.raw.work
             if not tiles.by_tma:
-                instructions += elements // feed.vector if feed.direct else STAGING_INSTRUCTIONS * elements
+                each = STAGING_INSTRUCTIONS + (feed.raw.work if feed.raw else 0)
+                instructions += elements // (feed.vector * feed.packing) if feed.direct else each * elements
     return device_bytes, block_bytes, instructions
 
 
@@ -246,6 +251,7 @@ def _product_registers(tiling: Tiling) -> int:
     if tiling.tiles.is_persistent or (tiling.tiles.by_tma and tiling.tiles.threads > WARPGROUP_SIZE):
         return MAX_THREAD_REGISTERS
     operands = tiling.accumulator_registers // 2 if tiling.problem.span or tiling.tiles.atom is MMA else 0
+    operands += tiling.tiles.k // 2 if tiling.raw else 0
     return BASE_REGISTERS + tiling.accumulator_registers + operands + tiling.staging_registers
 
 
@@ -260,7 +266,9 @@ def _product_work(tiling: Tiling, target: Target, device_bytes: float, block_byt
     # The warps that feed the tensor cores stop them while they compute and store, unless others take turns with them.
     stored = tiles.m * sum(tiling.columns(size) * width for size, width in tiling.problem.results)
     epilogue_us = cache_time(stored, target)
-    if tiles.has_epilogue_role:
+    if tiling.raw and tiles.by_tma:
+        tensor_us = _taking_turns(tiling, tiling.raw, tensor_us) + (0 if tiles.has_epilogue_role else epilogue_us)
+    elif tiles.has_epilogue_role:
         tensor_us += (arithmetic_us + epilogue_us) / waves  # Nothing hides the last tile's.
     else:
         takes_turns = tiles.by_tma and tiling.trips > 1 and (tiles.threads > WARPGROUP_SIZE or at_once > 1)
@@ -268,7 +276,9 @@ def _product_work(tiling: Tiling, target: Target, device_bytes: float, block_byt
 
     # A stage is asked for only so many trips ahead, and a warp has only its own scheduler's tensor core.
     trips = max(tiling.runs(product) * tiling.depth_trips(product) for product in tiling.problem.products)
-    ahead = max(tiles.stages - 1, 1) if tiles.by_tma or all(feed.direct for feed in tiling.problem.feeds) else 1
+    feeds = [feed for product in tiling.problem.products for feed in tiling.feeds(product) if feed]
+    ahead = max(tiles.stages - 1, 1) if all(feed.direct for feed in feeds) or tiles.by_tma else 1
+    ahead = min(ahead, 2) if tiling.raw and tiling.raw.reads_more else ahead
     fetching_us = 2 * LOAD_LATENCY_US * (trips / ahead + (not tiles.is_persistent))
     starting_us = 2 * LOAD_LATENCY_US * (tiles.is_persistent + tiles.by_tma)  # TMA first fetches its tensor maps.
     warps = tiles.threads // WARP_SIZE
@@ -285,6 +295,15 @@ def _product_work(tiling: Tiling, target: Target, device_bytes: float, block_byt
     )
 
 
+def _taking_turns(tiling: Tiling, raw: Raw, tensor_us: float) -> float:
+    """A warpgroup works out an operand, multiplies it and waits. Only another keeps the tensor cores busy meanwhile."""
+    tiles, trips = tiling.tiles, tiling.depth_trips(tiling.problem.products[0])
+    instructions = raw.work * tiles.k * SQUARE / WARP_SIZE
+    gap_us = instructions * UNROLLED_INSTRUCTION_US + WGMMA_LATENCY_US + raw.reads_more * LOAD_LATENCY_US
+    own_us = tensor_us * WARPGROUP_SIZE / tiles.threads + trips * gap_us
+    return overlapped([tensor_us, own_us])
+
+
 def _skipping(work: Work, skipped: float) -> Work:
     """Some block may still take every trip."""
     waiting_us = max(work.waiting_us * (1 - skipped), work.waiting_us / work.waves)
@@ -299,6 +318,11 @@ def _multiplying_time(tiling: Tiling, target: Target) -> float:
         depth_bytes = tiling.runs(product) * tiling.depth_trips(product) * tiling.depth(product) * dtype.bytes
         depth_bytes *= product.pieces
         tensor_us += tiles.m * columns * depth_bytes * target.multiprocessors / target.tensor_flops_per_us
+        if raw := tiling.raw:
+            rows, others = (tiles.n, tiles.m) if tiles.is_turned else (tiles.m, tiles.n)
+            shared_bytes += 2 * raw.feed.bytes(rows * depth_bytes // dtype.bytes)
+            shared_bytes += others * (1 + tiles.threads // tiles.atom.threads) * depth_bytes
+            continue
         left_reads = tiles.warps_n if tiles.atom is MMA else columns // tiling.instruction_columns(columns, dtype)
         right_reads = tiles.warps_m * WARP_SIZE // tiles.atom.threads
         left_uses = left_reads + (not product.shares_left) if product.left else 0  # Each tile is also written once.

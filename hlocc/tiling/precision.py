@@ -19,13 +19,17 @@ ALGORITHM_TYPES = {
 }
 FAST_FP8 = "dot_any_f8_any_f8_f32_fast_accum"
 IN_PIECES = "dot_bf16_bf16_f32_x3"
+IN_NINE_PIECES = "dot_bf16_bf16_f32_x9"
 
 
 def piece_count(node: Instruction) -> int:
-    """Attention multiplies f32 weights by a bf16 matrix as two bf16 pieces: closer than TF32, and in as much time."""
-    types = [operand.shape.dtype for operand in node.operands]
-    is_mixed = node.op is Op.DOT and types == [DType.F32, DType.BF16]
-    return 2 if is_mixed and node.attrs_as(Dot).algorithm == IN_PIECES else 1
+    """Into how many bf16 pieces a kernel cuts an f32 operand that meets a bf16 one.
+
+    Attention's two are closer than TF32, and take as much time. Three are exact.
+    """
+    if node.op is not Op.DOT or {operand.shape.dtype for operand in node.operands} != {DType.F32, DType.BF16}:
+        return 1
+    return {IN_PIECES: 2, IN_NINE_PIECES: 3}.get(node.attrs_as(Dot).algorithm, 1)
 
 
 def tensor_type(region: Region, node: Instruction, options: Options) -> DType | None:

@@ -22,6 +22,7 @@ def compilation_with(text, arch, tiles=None):
     module, options = graph_of(text), Options(TARGETS[arch].with_multiprocessors(1), cache=False)
     if tiles:
         problem = only_part(Compilation(module, options)).tiling.problem
-        chosen = next(x for x in map(str, ranked_tiles(problem, options.target)) if x.startswith(tiles))
+        texts = [x for x in map(str, ranked_tiles(problem, options.target)) if x.startswith(tiles)]
+        chosen = min(texts, key=lambda text: text.endswith("registers"))
         options = replace(options, tiles=((str(problem), chosen),))
     return Compilation(module, options)

@@ -18,9 +18,10 @@ from tests.kernels.harness import compiled
 SIZES = (8, 64, 200, 512, 768, 1024, 1920, 2048, 3072, 4096, 8192)
 
 
-def price(m, n, k, arch="sm_90a", dtype="bf16", prologue="copy"):
+def price(m, n, k, arch="sm_90a", dtype="bf16", prologue="copy(x)"):
     body = f"""x = {dtype}[{m},{k}] parameter(0)
-        a = {dtype}[{m},{k}] {prologue}(x)
+        y = {dtype}[{m},{k}] parameter(2)
+        a = {dtype}[{m},{k}] {prologue}
         b = {dtype}[{k},{n}] parameter(1)
         ROOT c = {dtype}[{m},{n}] dot(a, b), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}"""
     compilation = compiled(body, arch=arch)
@@ -43,7 +44,7 @@ def test_large_products_are_priced_near_cublas(size, published_us):
 
 
 def test_a_prologue_that_loses_tma_is_not_fused_into_a_large_product():
-    assert price(4096, 4096, 4096, prologue="negate") > price(4096, 4096, 4096) + 20
+    assert price(4096, 4096, 4096, prologue="add(x, y)") > price(4096, 4096, 4096) + 20
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 132])

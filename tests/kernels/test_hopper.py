@@ -99,7 +99,7 @@ def test_unaligned_operands_reach_wgmma_through_registers(dtype, m, k, n):
     assert engines(check(matmul(dtype, m, k, n, NT))) == ["wgmma"]
 
 
-@pytest.mark.parametrize(("dtype", "m", "turned"), [("f32", 128, (False, False)), ("bf16", 24, NT)])
+@pytest.mark.parametrize(("dtype", "m", "turned"), [("f32", 128, (True, False)), ("bf16", 24, NT)])
 def test_what_wgmma_cannot_take_stays_on_mma(dtype, m, turned):
     """Few rows are padded to 64 only by TMA, which needs aligned rows."""
     assert engines(check(matmul(dtype, m, 260, 64, turned))) == ["mma"]
@@ -119,7 +119,7 @@ def test_tma_pads_few_rows_for_wgmma():
     ],
 )
 def test_fp8_sums_lose_bits_only_on_request(more, options, types):
-    assert f".f32.{types} " in check(matmul("f8e4m3fn", 72, 528, 64, NT, more), **options).ptx
+    assert f".f32.{types}" in check(matmul("f8e4m3fn", 72, 528, 64, NT, more), **options).ptx
 
 
 def dot(rows=72, columns=40):
@@ -135,7 +135,8 @@ def dot(rows=72, columns=40):
         ("x = bf16[72,400] parameter(0)\n a = bf16[72,264] slice(x), slice={[0:72],[4:268]}", False),
         ("x = bf16[72,264] parameter(0)\n a = bf16[72,264] reverse(x), dimensions={0}", False),
         ("x = bf16[264] parameter(0)\n a = bf16[72,264] broadcast(x), dimensions={1}", False),
-        ("x = bf16[72,264] parameter(0)\n a = bf16[72,264] abs(x)", False),
+        ("x = bf16[72,264] parameter(0)\n a = bf16[72,264] abs(x)", True),
+        ("x = bf16[72,264] parameter(0)\n y = bf16[72,264] parameter(2)\n a = bf16[72,264] add(x, y)", False),
         (
             """x = bf16[9,8,264] parameter(0)
             t = bf16[8,9,264] transpose(x), dimensions={1,0,2}

@@ -9,6 +9,8 @@ from hlocc.codegen.scalar.minifloats import is_minifloat
 from hlocc.ir.attrs import ReducePrecision
 from hlocc.ir.dtypes import DType, complex_type, integer_type
 
+UNIT_FLOAT, UNIT_FLOAT_BITS = 1.5 * 2**23, 0x4B400000
+
 
 def pack(real: Value, imaginary: Value) -> Value:
     builder, dtype = real.builder, complex_type(real.dtype)
@@ -46,7 +48,14 @@ def convert(value: Value, dtype: DType) -> Value:
         return minifloats.encode(single, dtype) if is_minifloat(dtype) else single.cast("fptrunc", dtype)
     if source.is_float:
         return value.cast("fpext" if dtype is DType.F64 else "fptrunc", dtype)
+    if source.bits < 32 and dtype is DType.F32:
+        return _small_integer(value)
     return value.cast("sitofp" if source.is_signed else "uitofp", dtype)
+
+
+def _small_integer(x: Value) -> Value:
+    """Added to the bits of a float whose unit is 1. The conversion instruction has an eighth of an addition's rate."""
+    return (x.resize(DType.S32) + UNIT_FLOAT_BITS).bitcast(DType.F32) - UNIT_FLOAT
 
 
 def _saturate(x: Value, dtype: DType) -> Value:

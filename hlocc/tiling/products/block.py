@@ -5,7 +5,6 @@ maximum, so all three get one loop. Its terms need the first product, which is t
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from hlocc.index.digits import loop_digit
 from hlocc.index.expr import ZERO, Expr, digits_of, unguarded
@@ -38,7 +37,7 @@ from hlocc.tiling.precision import piece_count
 from hlocc.tiling.products.dataflow import Dataflow
 from hlocc.tiling.products.epilogues import from_accumulators, through_shared_memory
 from hlocc.tiling.products.masks import Masking, find_masking, lowest
-from hlocc.tiling.products.multiplier import Multiplier
+from hlocc.tiling.products.multiplier import Multiplier, in_pieces
 from hlocc.tiling.products.outline import Outline
 from hlocc.tiling.products.places import Places
 from hlocc.tiling.products.problem import Tiling
@@ -64,7 +63,7 @@ def plan_block(outline: Outline, tiling: Tiling, options: Options) -> Part:
         else:
             epilogue, reads = through_shared_memory(places, options.target)
             steps += [*multiplier.multiply(outline.products), *epilogue]
-    reads = reads | trace(outline.region, [stage.value for stage in multiplier.staged.values()])
+    reads = reads | multiplier.reads | trace(outline.region, [stage.value for stage in multiplier.staged.values()])
     grid = min(tiling.blocks, options.target.multiprocessors) if tiles.is_persistent else None
     body = (Persist(grid, tuple(steps)),) if grid else tuple(steps)
     return Part(_title(outline), tiling.blocks, tiles.threads, body, reads, tiling, resident=grid, skipped=skipped)
@@ -219,12 +218,9 @@ class _FoldGroup:
         products = []
         for fold, mma, operand in zip(self.accumulators, mmas, operands):
             assert isinstance(mma.left, Fragments)
-            yield Pack(operand, mma.left)
-            products.append(mma)
-            if piece_count(fold.node) > 1:
-                rest = replace(mma.left, name=f"{mma.left.name}.rest")
-                yield Pack(operand, rest, is_remainder=True)
-                products.append(replace(mma, left=rest, adds=True))
+            packs, mmas_of_pieces = in_pieces(Pack(operand, mma.left), mma, piece_count(fold.node))
+            yield from packs
+            products += mmas_of_pieces
         yield from products
 
     def _weigh(self, masking: Masking, operands: tuple[Access, ...]) -> Steps:

@@ -60,7 +60,8 @@ class _Walk:
 
 def _teams(tiles: Tiles) -> tuple[Digit, int]:
     """Which team a thread of the epilogue is in, and the size of one. A team writes the rows that it has computed."""
-    threads = WARPGROUP_SIZE if tiles.by_tma else tiles.threads
+    has_own_rows = tiles.by_tma and not tiles.is_turned
+    threads = WARPGROUP_SIZE if has_own_rows or tiles.has_epilogue_role else tiles.threads
     count = 1 if tiles.has_epilogue_role else tiles.threads // threads
     return hardware_digits(Level.THREAD, team=count, member=threads)[0], threads
 
@@ -80,7 +81,9 @@ def through_shared_memory(places: Places, target: Target) -> tuple[Steps, Reads]
     outline, tiles, mixing = places.outline, places.tiles, places.outline.mixing
     chunk, chunk_columns = loop_digit("chunk", tiles.chunks), tiles.n // tiles.chunks
     section, taken = tiles.n // outline.sections, chunk_columns // outline.sections
-    pitch, (team, threads) = chunk_columns + ROW_PADDING, _teams(tiles)
+    # In a transposed accumulator, neighbouring lanes are two rows apart.
+    is_halved = tiles.is_turned and outline.lead.node.shape.dtype.bytes == 4
+    pitch, (team, threads) = chunk_columns + ROW_PADDING // (1 + is_halved), _teams(tiles)
 
     def slot(row: Expr, column: Expr) -> tuple[Expr, tuple[Within, ...]]:
         is_now = (column % section // taken - chunk.expr).within(1).guards
@@ -93,7 +96,11 @@ def through_shared_memory(places: Places, target: Target) -> tuple[Steps, Reads]
         buffers[held] = Buffer(
             node.name, node.shape.dtype, tiles.m * pitch, ring, team=threads if team.size > 1 else None
         )
-        stages.append(_stage(places.accumulated(held), buffers[held], places.layout(None), slot, False, by_matrix))
+        value, layout = places.accumulated(held), places.layout(None)
+        if places.held == (layout.row, layout.column):
+            stages.append(_stage(value, buffers[held], layout, slot, False, by_matrix))
+        else:
+            stages.append(Stage(value, buffers[held], *slot(*places.held)))
 
     shrinkage = mixing.count if mixing.shrinks else 1
     length, rows = chunk_columns // shrinkage, tiles.m // team.size

@@ -3,20 +3,24 @@
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from hlocc.hardware.atoms import CP_ASYNC, FRAGMENT_BYTES, TMA
 from hlocc.index.digits import ceil_div, loop_digit, register_digit
 from hlocc.index.expr import ZERO, Digit, Expr, digits_of
 from hlocc.index.moves import Access
 from hlocc.ir.dtypes import DType
-from hlocc.kernel.layouts import TileLayout
-from hlocc.kernel.steps import Clear, Mma, Stage, Step, Steps, Take, looped
+from hlocc.kernel.layouts import RegisterLayout, TileLayout
+from hlocc.kernel.steps import Clear, Compute, Fetch, Mma, Pack, Stage, Step, Steps, Take, looped
 from hlocc.kernel.storage import Accumulator, Buffer, Fragments, Ring, SharedTile
 from hlocc.tiling.products.boxes import find_boxes
 from hlocc.tiling.products.dataflow import Held
 from hlocc.tiling.products.operands import Element, stage_by_threads
 from hlocc.tiling.products.places import Places
-from hlocc.tiling.products.problem import Feed
+from hlocc.tiling.products.problem import Feed, Raw
+from hlocc.tiling.products.raw import held_position, held_row, loads_of, only_load
+from hlocc.tiling.schedule import Reads, Refusal
+from hlocc.tiling.trace import trace
 
 
 class NotBoxes(Exception):
@@ -37,6 +41,7 @@ class Multiplier:
         self.places, self.tiling, self.tiles = places, places.tiling, places.tiles
         self.shapes = dict(zip(places.outline.products, self.tiling.problem.products))
         self.staged: dict[Hashable, Stage] = {}
+        self.reads: Reads = {}  # For operands that are worked out in registers.
         self._rings: dict[Digit | None, Ring] = {}
         self._scopes: list[_Scope] = []
 
@@ -70,7 +75,12 @@ class Multiplier:
                 steps += [self._mma(held, registers, ZERO, adds=False) for held, registers in accumulators.items()]
                 continue
             with self.scope(digit) as body:
-                body += [self._mma(held, registers, digit.expr * depth) for held, registers in accumulators.items()]
+                for held, registers in accumulators.items():
+                    if raw := self.tiling.raw:
+                        invariants, trip = self._from_registers(held, registers, raw, digit)
+                        steps, body[:] = steps + invariants, trip
+                    else:
+                        body.append(self._mma(held, registers, digit.expr * depth))
             steps += [*map(Clear, accumulators.values()), *looped(digit, body)]
         for accumulators in by_depth.values():
             steps += [Take(registers, self.places.accumulated(held)) for held, registers in accumulators.items()]
@@ -91,6 +101,53 @@ class Multiplier:
         b = self._tile(f"{accumulator.name}.right", shape.right, self.tiling.columns(held.size), depth, right, sections)
         return Mma(accumulator, a, b, _needed_depth(depth, matmul.k, shape.right.dtype), adds)
 
+    def _from_registers(
+        self, held: Held, accumulator: Accumulator, raw: Raw, trip: Digit
+    ) -> tuple[list[Step], list[Step]]:
+        """The steps before the loop and those of a trip, where one operand is staged raw."""
+        places, shape, matmul, region = self.places, self.shapes[held], held.matmul, self.places.outline.region
+        layout, depth, dtype, name = accumulator.layout, self.tiles.k, shape.right.dtype, accumulator.name
+
+        def operand(is_right: bool, i: Expr, k: Expr, packing: int = 1) -> Access:
+            position = (trip.expr * (depth // packing) + k).within(matmul.k // packing) * packing
+            if is_right:
+                return matmul.right(places.batch, places.column(held, i), position)
+            return matmul.left(places.batch, places.row(i), position)
+
+        is_turned = self.tiles.is_turned
+        fragments = Fragments(f"{name}.held", dtype, RegisterLayout(layout.rows, depth, layout.warps_m))
+        i, k = held_row(layout, raw), held_position(fragments.layout, dtype)
+        value = operand(is_turned, i, k)
+        loads = [value.element] if raw.is_operand else loads_of(region, value)
+        source = loads[0].node
+
+        def staged(row: Expr, column: Expr) -> Access:
+            i, k = (row, column) if raw.feed.k_major else (column, row)
+            element = operand(is_turned, i * raw.along_side, k, raw.along_k)
+            if load := element if raw.is_operand else only_load(region, element, source):
+                return load
+            raise Refusal(f"'{source.name}' is read at several places for one element of '{value.node.name}'")
+
+        # Told that its columns are k, the tile gets the swizzle that TMA has.
+        feed = replace(raw.feed, k_major=True)
+        tile = self._tile(f"{name}.raw", feed, *raw.tile(layout.rows, depth), staged, is_exact=not raw.is_operand)
+        place = i // raw.along_side, k // raw.along_k
+        slot = tile.layout.slot(*(place if raw.feed.k_major else reversed(place)))
+        other = shape.left if is_turned else shape.right
+        assert other
+        right = self._tile(f"{name}.shared", other, layout.columns, depth, partial(operand, not is_turned))
+
+        fetches = [Fetch(load, tile.buffer, slot) for load in loads if load.node is source]
+        others = [load for load in loads if load.node is not source]
+        if not raw.is_operand:
+            self.reads |= {x: needs for x, needs in trace(region, [value]).items() if x.node is not source}
+        invariant = tuple(load for load in others if trip not in digits_of(load.at))
+        varying = tuple(load for load in others if load not in invariant)
+        pack = Pack(value, fragments, is_rounded=raw.is_operand and not tile.rounds)
+        packs, mmas = in_pieces(pack, Mma(accumulator, fragments, right, depth), shape.pieces)
+        loading: list[Step] = [Compute(varying)] if varying else []
+        return [Compute(invariant)] if invariant else [], [*loading, *fetches, *packs, *mmas]
+
     def multiply_held(self, held: Held, accumulator: Accumulator, *, adds: bool) -> Mma:
         """For a product whose left operand is in registers."""
         places, shape, matmul = self.places, self.shapes[held], held.matmul
@@ -107,16 +164,20 @@ class Multiplier:
         )
         return Mma(accumulator, Fragments(f"{accumulator.name}.left", dtype, layout), b, layout.columns, adds)
 
-    def _tile(self, name: str, feed: Feed, side: int, depth: int, element: Element, sections: int = 1) -> SharedTile:
+    def _tile(
+        self, name: str, feed: Feed, side: int, depth: int, element: Element, sections: int = 1, is_exact: bool = False
+    ) -> SharedTile:
+        """An exact one is not rounded to TF32."""
         layout = TileLayout(feed.dtype, side, depth, feed.k_major)
         # What lies in each row and column of the buffer, whichever of them is k.
         row, column = register_digit("row", layout.rows).expr, register_digit("column", layout.columns).expr
         contents = element(row, column) if feed.k_major else element(column, row)
         digits = digits_of(contents.at) | digits_of(contents.guards)
         scope = next(x for x in reversed(self._scopes) if x.digit is None or x.digit in digits)
-        key = contents.element, frozenset(contents.guards), feed.dtype, layout.swizzle, scope.digit
+        key = contents.element, frozenset(contents.guards), feed.dtype, layout.swizzle, scope.digit, is_exact
         if key not in self.staged:
-            self.staged[key] = self._stage(name, layout, feed, element, sections, scope)
+            stage = self._stage(name, layout, feed, element, sections, scope)
+            self.staged[key] = replace(stage, rounds=False) if is_exact else stage
         stage = scope.stages[self.staged[key].buffer] = self.staged[key]
         return SharedTile(stage.buffer, layout, rounds=feed.dtype is DType.F32 and not stage.rounds)
 
@@ -133,6 +194,16 @@ class Multiplier:
         # What only mma.sync takes from a plain copy is rounded later, in the registers that it passes through anyway.
         rounds = feed.dtype is DType.F32 and (stage.copy is not CP_ASYNC or tiles.atom.is_asynchronous)
         return replace(stage, rounds=True) if rounds else stage
+
+
+def in_pieces(pack: Pack, mma: Mma, count: int) -> tuple[list[Pack], list[Mma]]:
+    """The steps for a left operand in registers that is multiplied in so many pieces."""
+    packs, mmas = [replace(pack, is_cut=count > 1)], [mma]
+    for piece in range(1, count):
+        rest = replace(pack.fragments, name=pack.fragments.name + ".rest" * piece)
+        packs.append(Pack(pack.value, rest, piece, is_cut=piece + 1 < count))
+        mmas.append(replace(mma, left=rest, adds=True))
+    return packs, mmas
 
 
 def _needed_depth(depth: int, k: int, dtype: DType) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from hlocc.hardware.atoms import CP_ASYNC
 from hlocc.index.digits import ceil_div, hardware_digits, number, register_digit, vector_run
@@ -16,11 +17,10 @@ from hlocc.kernel.layouts import TileLayout
 from hlocc.kernel.steps import Stage
 from hlocc.kernel.storage import VECTOR_BYTES, Buffer
 from hlocc.support.memo import memo
-from hlocc.tiling.products.problem import Feed
+from hlocc.tiling.products.problem import SMALLEST_COPY, Feed
+from hlocc.tiling.products.raw import find_raw
 from hlocc.tiling.region import Region
 from hlocc.tiling.trace import trace
-
-SMALLEST_COPY = 4  # Bytes that cp.async can move.
 
 Element = Callable[[Expr, Expr], Access]  # An operand's element, at a place along its tile's side and along k.
 
@@ -66,7 +66,8 @@ def _probe(prologue: tuple[Instruction, ...], matmul: Matmul, dtype: DType, sect
     vector = math.gcd(vector, matmul.k if k_major else section or matmul.m)
     moving = [load for load in loads(access) if load.node.shape.size >= matmul.m * matmul.k // 4]
     held_bytes = sum(max(load.node.shape.dtype.bytes, 4 // vector) for load in moving) or 4
-    return Feed(dtype, k_major, vector, sources is not None and vector * dtype.bytes >= SMALLEST_COPY, held_bytes)
+    feed = Feed(dtype, k_major, vector, sources is not None and vector * dtype.bytes >= SMALLEST_COPY, held_bytes)
+    return feed if section else replace(feed, raw=find_raw(region, matmul, feed))
 
 
 def _vector(load: Access, operand: Access) -> int:

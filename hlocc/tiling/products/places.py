@@ -11,6 +11,7 @@ from hlocc.kernel.layouts import RegisterLayout
 from hlocc.tiling.products.dataflow import Frame, Held
 from hlocc.tiling.products.outline import Outline
 from hlocc.tiling.products.problem import Tiling
+from hlocc.tiling.products.raw import held_row
 
 GROUPED_ROWS = 8  # Neighbouring blocks take this many tiles of a column, and so share their operands in L2.
 
@@ -54,7 +55,16 @@ class Places:
     def layout(self, size: int | None) -> RegisterLayout:
         """For the lead columns, or else for so many others."""
         tiles, groups = self.tiles, 1 if size else self.tiling.groups
+        if tiles.is_turned:
+            return RegisterLayout(tiles.n, tiles.m, tiles.warps_m)
         return RegisterLayout(tiles.m, self.tiling.accumulated(size), tiles.warps_m, tiles.warps_n, groups)
+
+    @property
+    def held(self) -> tuple[Expr, Expr]:
+        """The row and the column of the tile that an accumulator has."""
+        layout, raw = self.layout(None), self.tiling.raw
+        row = held_row(layout, raw) if raw else layout.row
+        return (layout.column, row) if self.tiles.is_turned else (row, layout.column)
 
     @cached_property
     def frame(self) -> Frame:
@@ -72,6 +82,6 @@ class Places:
         """The element that a thread's accumulators hold."""
         if self.outline.span:
             return held.element(self.frame)
-        layout = self.layout(None)
-        at = held.matmul.result_index(self.batch, self.row(layout.row), self.column(held, layout.column))
+        row, column = self.held
+        at = held.matmul.result_index(self.batch, self.row(row), self.column(held, column))
         return Access(held.matmul.node, at)

@@ -12,9 +12,9 @@ from dataclasses import replace
 from hlocc.hardware.atoms import WIDEST_TILE
 from hlocc.index.expr import ZERO
 from hlocc.index.folds import FOLDS, Matmul
+from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind
-from hlocc.kernel.storage import VECTOR_BYTES
 from hlocc.options import Options
 from hlocc.tiling.cost import instructions_of
 from hlocc.tiling.precision import piece_count, tensor_type
@@ -23,11 +23,12 @@ from hlocc.tiling.products.multiplier import NotBoxes
 from hlocc.tiling.products.operands import probe
 from hlocc.tiling.products.outline import Outline, find_outline
 from hlocc.tiling.products.problem import Problem, ProductShape, Tiling
-from hlocc.tiling.products.tiles import choices
+from hlocc.tiling.products.tiles import best_tiles, choices
 from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Part, Refusal
 
 WORKS = (2, 8, 32)
+CUTTING_INSTRUCTIONS = 3  # For each piece of an element.
 
 
 def on_tensor_cores(region: Region, node: Instruction, options: Options) -> bool:
@@ -45,10 +46,12 @@ def plan_products(region: Region, pieces: Sequence[Piece], options: Options) -> 
     outline = find_outline(region, products, pieces)
     _check_prologues(outline)
     problem = problem_of(outline, options)
+    if problem.needs_registers and best_tiles(problem, options.target)[0] is None:
+        return None
     try:
         return _first_that_fits(outline, problem, options)
     except NotBoxes:
-        return _first_that_fits(outline, replace(problem, boxed=False), options)
+        return _first_that_fits(outline, replace(problem, boxed=False, raw_boxed=False), options)
 
 
 def _first_that_fits(outline: Outline, problem: Problem, options: Options) -> Part:
@@ -94,6 +97,8 @@ def problem_of(outline: Outline, options: Options) -> Problem:
                 pieces=piece_count(matmul.node),
             )
         )
+        if shapes[-1].pieces > 1 and not level:
+            shapes[-1] = _cut_in_registers(shapes[-1], is_left=left.shape.dtype is DType.F32)
         staged |= {(left, True), (right, False)}
 
     if span:
@@ -105,11 +110,23 @@ def problem_of(outline: Outline, options: Options) -> Problem:
         unit = mixing.period if outline.is_local else 1
     # What is fetched once for a block need not be a box, where there is a loop over the columns.
     feeds = [feed for shape in shapes for feed in (None if span else shape.left, shape.right) if feed]
-    boxed = options.target.has_wgmma and all(x.direct and x.vector * x.dtype.bytes == VECTOR_BYTES for x in feeds)
+    boxed = options.target.has_wgmma and all(feed.may_be_boxed for feed in feeds)
     return Problem(
         *(lead.batch, lead.m, lead.n, tuple(shapes), tuple(results), boxed),
         *(outline.sections, unit, span, outline.passes, outline.loaded_bytes, _work(outline)),
+        raw_boxed=options.target.has_wgmma,
     )
+
+
+def _cut_in_registers(shape: ProductShape, *, is_left: bool) -> ProductShape:
+    """Only the operand that is to be cut into pieces may be in registers, and it must be."""
+    assert shape.left
+    feeds = [shape.left, shape.right]
+    for side, feed in enumerate(feeds):
+        is_cut = side != is_left
+        raw = replace(feed.raw, work=feed.raw.work + CUTTING_INSTRUCTIONS * shape.pieces) if feed.raw else None
+        feeds[side] = replace(feed, raw=raw if is_cut else None)
+    return replace(shape, left=feeds[0], right=feeds[1])
 
 
 def _work(outline: Outline) -> int:

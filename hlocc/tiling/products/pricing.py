@@ -7,8 +7,8 @@ from hlocc.index.digits import ceil_div
 from hlocc.index.folds import Matmul
 from hlocc.ir import build
 from hlocc.ir.dtypes import DType
-from hlocc.ir.graph import Instruction
-from hlocc.ir.ops import Op
+from hlocc.ir.graph import Instruction, post_order
+from hlocc.ir.ops import Kind, Op
 from hlocc.ir.shapes import Shape
 from hlocc.options import Options
 from hlocc.support.memo import memo
@@ -18,22 +18,49 @@ from hlocc.tiling.plan import plan
 from hlocc.tiling.products.outline import find_outline
 from hlocc.tiling.products.planner import on_tensor_cores, problem_of
 from hlocc.tiling.products.problem import Problem
+from hlocc.tiling.products.raw import MOST_PACKED
 from hlocc.tiling.products.tiles import HEIGHTS, best_tiles
 from hlocc.tiling.region import Region, pieces_of
 
 SHORTEST_PART = 128  # Of k.
+LONGEST_PROLOGUE = 24  # Instructions.
 PARTIAL = DType.F32
 LARGEST_TILE = HEIGHTS[0] * WIDEST_TILE
 
 
 def lone_problem(node: Instruction, options: Options) -> Problem | None:
-    """With its operands in memory. None if it is not for tensor cores."""
-    region = Region.of_nodes((node,))
+    """With its operands in memory, or the quantised arrays that they come from. None if it is not for tensor cores."""
+    region = Region.of_nodes((*dict.fromkeys(x for operand in node.operands for x in _dequantising(operand)), node))
+    if not on_tensor_cores(region, node, options):
+        region = Region.of_nodes((node,))
     if not on_tensor_cores(region, node, options):
         return None
     problem = problem_of(find_outline(region, [node], list(pieces_of(region, ()))), options)
     is_joined = node.any_operand(lambda operand: operand.op is Op.CONCATENATE)  # Its parts are not one box.
-    return replace(problem, boxed=False) if is_joined else problem
+    return replace(problem, boxed=False, raw_boxed=False) if is_joined else problem
+
+
+def _dequantising(operand: Instruction) -> list[Instruction]:
+    """The few instructions that make it of half as many bytes or fewer, if any do. They will be fused."""
+    inside: set[Instruction] = set()
+
+    def sources(node: Instruction) -> tuple[Instruction, ...]:
+        is_local = node.op.kind in (Kind.ELEMENTWISE, Kind.REINDEX) or node.op in (Op.CONCATENATE, Op.IOTA)
+        is_spread = node.op is Op.BROADCAST or node.shape.size * MOST_PACKED >= operand.shape.size
+        if not (is_local and is_spread and len(inside) <= LONGEST_PROLOGUE):
+            return ()
+        inside.add(node)
+        return node.operands
+
+    reached = post_order([operand], sources)
+    read = [node.shape for node in reached if node not in inside]
+    is_smaller = operand.shape.bytes <= 16 * sum(x.bytes for x in read) <= 9 * operand.shape.bytes
+    is_quantised = any(
+        x.dtype.bits <= 8 or x.dtype.is_integer for x in read if x.size * MOST_PACKED >= operand.shape.size
+    )
+    return (
+        [x for x in reached if x in inside] if is_smaller and is_quantised and len(inside) <= LONGEST_PROLOGUE else []
+    )
 
 
 def product_us(node: Instruction, options: Options) -> float:
@@ -49,7 +76,8 @@ def best_split(problem: Problem, target: Target, is_launch_free: bool = False) -
     """Into how many parts k is best cut, and the time that it then takes, with the launch that adds them up."""
     (product,) = problem.products
     k, results = product.k or 0, problem.batch * problem.m * problem.n
-    operand_bytes = problem.batch * (problem.m + problem.n) * k * product.right.dtype.bytes
+    least = [feed.raw.feed if feed.raw else feed for feed in problem.feeds]
+    operand_bytes = sum(feed.bytes(problem.batch * side * k) for feed, side in zip(least, (problem.m, problem.n)))
     tensor_us = results * k * product.right.dtype.bytes / target.tensor_flops_per_us
     best = 1, best_tiles(problem, target)[1]
     if results >= LARGEST_TILE * target.multiprocessors:

@@ -3,16 +3,19 @@
 import math
 from functools import cache, cached_property
 from itertools import pairwise
+from typing import Literal
 
 from hlocc.hardware.atoms import FRAGMENT_BYTES, SQUARE, MatrixAtom
 from hlocc.index.digits import ceil_div, power_of_two_above
 from hlocc.ir.dtypes import DType
+from hlocc.kernel.storage import VECTOR_BYTES
 from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE, WARPGROUP_SIZE
 
 ROW_PADDING = 8  # It keeps the rows of a result that a warp stores in different banks.
 PANEL = 64  # In elements of 16 bits.
 NARROW_COLUMNS = 128
+SMALLEST_COPY = 4  # Bytes that cp.async can move.
 
 
 @cache
@@ -30,14 +33,43 @@ class Feed:
     vector: int  # Elements that move together.
     direct: bool  # Whether it is copied as it is, without passing through registers.
     held_bytes: int  # Otherwise, the register bytes that each element takes while it is in flight.
+    packing: int = 1  # Elements of the operand in each that is staged.
+    raw: "Raw | None" = None  # The way to take it from registers, if there is one.
 
     def __str__(self) -> str:
         return f"{'k' if self.k_major else 'mn'}{self.vector}{'' if self.direct else f'r{self.held_bytes}'}"
 
     def registers(self, elements: int, threads: int) -> int:
         """An estimate. Even a direct copy takes some for its addresses."""
-        each = ceil_div(elements, threads)
+        each = ceil_div(elements, threads * self.packing)
         return each // self.vector if self.direct else each * self.held_bytes // 4
+
+    def bytes(self, elements: int) -> int:
+        return elements * self.dtype.bytes // self.packing
+
+    @property
+    def may_be_boxed(self) -> bool:
+        return self.direct and self.vector * self.dtype.bytes == VECTOR_BYTES
+
+
+@frozen
+class Raw:
+    """An operand as its largest input holds it. `raw.py` says why."""
+
+    feed: Feed
+    along_side: int = 1  # The part of the packing that is not along k.
+    work: int = 1  # Instructions for each element of the operand.
+    reads_more: bool = False  # Whether each step of k needs other inputs too, such as the scales of groups.
+    is_operand: bool = False  # Whether there is nothing to work out.
+
+    @property
+    def along_k(self) -> int:
+        return self.feed.packing // self.along_side
+
+    def tile(self, side: int, depth: int) -> tuple[int, int]:
+        """The rows and columns of what is staged. The columns run along memory."""
+        i, k = side // self.along_side, depth // self.along_k
+        return (i, k) if self.feed.k_major else (k, i)
 
 
 @frozen
@@ -75,6 +107,7 @@ class Problem:
     passes: int = 1  # Over the span, if it takes several tiles.
     loaded_bytes: int = 0  # For each lead element, of other arrays that are held beside the accumulators.
     work: int = 2  # Roughly, the instructions for each lead element after the products. It is not in the text.
+    raw_boxed: bool = False  # As `boxed`, with an operand staged raw. Nor is this in the text.
 
     def __str__(self) -> str:
         results = ",".join(str(width) for _, width in self.results)
@@ -85,6 +118,11 @@ class Problem:
     @property
     def feeds(self) -> list[Feed]:
         return [feed for product in self.products for feed in (product.left, product.right) if feed]
+
+    @property
+    def needs_registers(self) -> bool:
+        """Whether a staged operand is multiplied in pieces, which are cut there."""
+        return any(product.left and product.pieces > 1 for product in self.products)
 
     @property
     def is_chained(self) -> bool:
@@ -104,13 +142,20 @@ class Tiles:
     by_tma: bool = False  # Then a further warpgroup fetches the operands.
     is_persistent: bool = False
     has_epilogue_role: bool = False  # Whether yet another runs each tile's epilogue during the next tile's product.
+    in_registers: Literal["left", "right"] | None = None  # The operand that is staged raw. Warps share out its side.
 
     def __str__(self) -> str:
         """Tuning records hold this, so it must never change."""
         name = self.atom.name
         if self.by_tma:
             name = "relay" if self.has_epilogue_role else "tma" if self.is_persistent else "tma-once"
-        return f"{name} {self.m}x{self.n}x{self.k} in {self.stages} stages"
+        raw = f", {self.in_registers} in registers" if self.in_registers else ""
+        return f"{name} {self.m}x{self.n}x{self.k} in {self.stages} stages{raw}"
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether the accumulators hold the tile's transpose."""
+        return self.in_registers == "right"
 
     @property
     def threads(self) -> int:
@@ -126,6 +171,18 @@ class Tiles:
 class Tiling:
     problem: Problem
     tiles: Tiles
+
+    @property
+    def raw(self) -> Raw | None:
+        side, product = self.tiles.in_registers, self.problem.products[0]
+        feed = product.right if side == "right" else product.left
+        return feed.raw if side and feed else None
+
+    def feeds(self, product: ProductShape) -> tuple[Feed | None, Feed]:
+        """What is staged for its left and its right operand."""
+        if not (raw := self.raw):
+            return product.left, product.right
+        return (product.left, raw.feed) if self.tiles.is_turned else (raw.feed, product.right)
 
     @property
     def groups(self) -> int:
@@ -183,9 +240,9 @@ class Tiling:
         """Of the operands' tiles: those fetched once for a block, those for each trip, and those for each step of k."""
         once = each_trip = each_step = 0
         for product in self.problem.products:
-            row_bytes = self.depth(product) * product.right.dtype.bytes
-            left = self.tiles.m * row_bytes if product.left and not product.shares_left else 0
-            right = 0 if product.shares_right else self.columns(product.n) * row_bytes
+            depth, (a, b) = self.depth(product), self.feeds(product)
+            left = a.bytes(self.tiles.m * depth) if a and not product.shares_left else 0
+            right = 0 if product.shares_right else b.bytes(self.columns(product.n) * depth)
             if self.depth_trips(product) > 1:
                 each_step += left + right
             elif self.runs(product) > 1:
@@ -229,9 +286,9 @@ class Tiling:
             return 0
         total = 0
         for product in self.problem.products:
-            depth, threads = self.depth(product), self.tiles.threads
-            if product.left and not product.shares_left and (self.depth_trips(product) > 1 or not self.problem.span):
-                total += product.left.registers(self.tiles.m * depth, threads)
+            depth, threads, (left, right) = self.depth(product), self.tiles.threads, self.feeds(product)
+            if left and not product.shares_left and (self.depth_trips(product) > 1 or not self.problem.span):
+                total += left.registers(self.tiles.m * depth, threads)
             if not product.shares_right:
-                total += product.right.registers(self.columns(product.n) * depth, threads)
+                total += right.registers(self.columns(product.n) * depth, threads)
         return total

@@ -1,13 +1,15 @@
 """The tilings that a problem could have on a target, in the cost model's order."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from hlocc.diagnostics import InputError
-from hlocc.hardware.atoms import FRAGMENT_BYTES, SQUARE, WIDEST_TILE, MatrixAtom, matrix_atoms
+from hlocc.hardware.atoms import FRAGMENT_BYTES, MMA, SQUARE, WGMMA, WIDEST_TILE, MatrixAtom, matrix_atoms
 from hlocc.index.digits import ceil_div, power_of_two_above
 from hlocc.kernel.layouts import PANEL_BYTES
+from hlocc.kernel.specialise import LIGHT_COLUMNS
 from hlocc.options import Options
 from hlocc.support.memo import memo
 from hlocc.target import KIB, Target
@@ -15,6 +17,7 @@ from hlocc.tiling.cost import least_us, tiling_us
 from hlocc.tiling.products.problem import Problem, Tiles, Tiling, padded
 
 HEIGHTS = (128, 64, 32, 16)
+OTHER_SIDES = (256, 192, 128, 96, 64, 32, 16)  # Beside an operand in registers.
 MOST_PADDING = 1.2  # Of k, to a whole number of steps.
 SHORTEST_PIPELINE = 4  # In steps. Shorter products are mostly epilogue, which several blocks at a time hide better.
 MOST_STAGES = 8
@@ -25,6 +28,7 @@ NARROWEST_CHUNK = 8  # Columns of one section.
 MOST_ACCUMULATORS = 128
 LEAST_LEAD = 32  # It may go past that by so many, where a later product takes them all.
 MOST_STAGING = 64
+MOST_BESIDE_RAW = 160  # Accumulators, and the operand that is worked out. Deep steps need twice the raw words.
 MOST_HELD = 192  # Accumulators, and what is loaded beside them.
 
 
@@ -45,6 +49,7 @@ def choices(problem: Problem, options: Options) -> Iterator[Tiles]:
 @memo
 def ranked_tiles(problem: Problem, target: Target) -> tuple[Tiles, ...]:
     tilings = {x.tiles: x for m, n, atom in _sizes(problem, target) for x in _candidates(problem, m, n, atom, target)}
+    tilings |= {x.tiles: x for x in _through_registers(problem, target)}
     return tuple(sorted(tilings, key=lambda tiles: tiling_us(tilings[tiles], target)))
 
 
@@ -60,11 +65,14 @@ def best_tiles(problem: Problem, target: Target) -> tuple[Tiles | None, float]:
         for tiling in _candidates(problem, m, n, atom, target):
             if ((us := tiling_us(tiling, target)), place) < (best_us, best_place):
                 best, best_us, best_place = tiling.tiles, us, place
+    for tiling in _through_registers(problem, target):
+        if (us := tiling_us(tiling, target)) < best_us:
+            best, best_us = tiling.tiles, us
     return best, best_us
 
 
 def _sizes(problem: Problem, target: Target) -> Iterator[tuple[int, int, MatrixAtom]]:
-    for m in HEIGHTS:
+    for m in () if problem.needs_registers else HEIGHTS:
         atom = next((atom for atom in matrix_atoms(target) if _takes(atom, problem, m)), None)
         if atom and m < 2 * max(problem.m, atom.rows):
             yield from ((m, n, atom) for n in _widths(problem))
@@ -79,6 +87,43 @@ def _candidates(problem: Problem, m: int, n: int, atom: MatrixAtom, target: Targ
             yield from _fed_by_threads(tiling, target)
         if problem.boxed and atom.is_asynchronous and _has_whole_panels(problem, n):
             yield from _fed_by_tma(tiling, target)
+
+
+def _through_registers(problem: Problem, target: Target) -> Iterator[Tiling]:
+    """For a lone product. Each warp takes 16 rows of the raw operand, and all of the other's side."""
+    product = problem.products[0]
+    if len(problem.products) > 1 or problem.span or problem.sections > 1 or not product.left:
+        return
+    dtype, k = product.right.dtype, product.k or 0
+    for is_turned, (feed, other) in enumerate(itertools.permutations([product.left, product.right])):
+        if not (raw := feed.raw):
+            continue
+        own, across = (problem.n, problem.m) if is_turned else (problem.m, problem.n)
+        is_boxed = problem.raw_boxed and raw.feed.may_be_boxed and other.may_be_boxed
+        atoms = [WGMMA] if is_boxed and WGMMA.takes(dtype, other.k_major) else []
+        atoms += [MMA] if not raw.is_operand and MMA.takes(dtype, other.k_major) else []
+        for atom, rows, columns, panels in itertools.product(atoms, (128, 64), OTHER_SIDES, (1, 2)):
+            depth = panels * PANEL_BYTES // dtype.bytes
+            m, n = (columns, rows) if is_turned else (rows, columns)
+            lines, length = raw.tile(rows, depth)
+            is_whole = lines >= 8 and length * raw.feed.dtype.bytes >= FRAGMENT_BYTES and n % problem.unit == 0
+            is_needed = rows < 2 * max(own, 64) and columns < 2 * max(across, SQUARE) and k > depth
+            registers = columns // 2 + product.pieces * panels * PANEL_BYTES // 8
+            if is_whole and is_needed and registers <= (MOST_BESIDE_RAW if panels == 1 else MOST_BESIDE_RAW // 2):
+                tiles = Tiles(m, n, depth, rows // SQUARE, 1, atom, in_registers="right" if is_turned else "left")
+                yield from _fed_raw(Tiling(problem, tiles), columns, target)
+
+
+def _fed_raw(tiling: Tiling, columns: int, target: Target) -> Iterator[Tiling]:
+    if not tiling.tiles.atom.is_asynchronous:
+        if columns <= LIGHT_COLUMNS and tiling.staging_registers <= MOST_STAGING // 2:
+            yield from _fed_by_threads(tiling, target)
+        return
+    # A stage is released as soon as it has been multiplied, so three do as much as four otherwise.
+    tiling, room = _with(tiling, by_tma=True, is_persistent=True, stages=3), target.shared_bytes - MBARRIER_ROOM
+    yield from _in_chunks(tiling, room)
+    if columns <= LIGHT_COLUMNS // 2:
+        yield from _in_chunks(_with(tiling, has_epilogue_role=True), room)
 
 
 def _takes(atom: MatrixAtom, problem: Problem, m: int) -> bool:
