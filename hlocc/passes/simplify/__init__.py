@@ -7,7 +7,7 @@ In that form:
   A broadcast of an iota is an iota.
 - Elementwise work is done on the small operands and broadcast after, and before dimensions of size 1 are added.
 - Slices are merged. One that misses a part of a concatenation, or lies inside or outside a pad, reads its source. A
-  `dynamic-slice` with constant starts is a `slice`.
+  `dynamic-slice` with constant starts is a `slice`. One that takes at most half comes before a product.
 - Pads are merged. A sum of zero-padded arrays that lie side by side is a concatenation.
 - No reduction of one array is over dimensions of size 1, and none with one commutative operation is of a transpose. A
   reduction of a like reduction is one, except in floats under 32 bits. A window over whole dimensions is a reduction.
@@ -21,6 +21,7 @@ from hlocc.passes.simplify import (
     arithmetic,
     contractions,
     conversions,
+    early_slices,
     fast_math,
     logic,
     narrowing,
@@ -32,6 +33,17 @@ from hlocc.passes.simplify import (
 )
 
 RULES = rules_in(
-    tuples, reshapes, slices, updates, narrowing, arithmetic, logic, conversions, reductions, contractions, fast_math
+    tuples,
+    reshapes,
+    slices,
+    updates,
+    early_slices,
+    narrowing,
+    arithmetic,
+    logic,
+    conversions,
+    reductions,
+    contractions,
+    fast_math,
 )
 SIMPLIFY = pass_of("simplify", RULES, "Removes needless operations, and merges and folds those that move data.")
