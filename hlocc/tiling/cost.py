@@ -48,10 +48,10 @@ CACHED_WASTE = 4  # Strided accesses cost at most this many times their bytes, s
 
 INSTRUCTIONS = {
     **dict.fromkeys([Op.DIVIDE, Op.SQRT, Op.RSQRT, Op.EXP, Op.EXP2], 8),
-    **dict.fromkeys([Op.TANH, Op.LOGISTIC, Op.LOG, Op.LOG2, Op.LOG1P, Op.EXPM1, Op.ERF, Op.CBRT], 16),
+    **dict.fromkeys([Op.TANH, Op.LOGISTIC, Op.LOG, Op.LOG2, Op.LOG1P, Op.EXPM1, Op.ERF, Op.CBRT, Op.REMAINDER], 16),
     **dict.fromkeys([Op.ASIN, Op.ACOS, Op.ASINH, Op.ACOSH, Op.ATANH, Op.SINH, Op.COSH, Op.ATAN2], 40),
-    **dict.fromkeys([Op.SIN, Op.COS, Op.TAN, Op.POWER, Op.REMAINDER], 70),
     **dict.fromkeys([Op.CONSTANT, Op.GET_TUPLE_ELEMENT, Op.REAL, Op.IMAG, Op.COMPLEX], 0),
+    **dict.fromkeys([Op.SIN, Op.COS, Op.TAN, Op.POWER], 70),
 }
 SLOWDOWN = {DType.F64: 3, DType.C64: 5, DType.C128: 15}
 

@@ -203,3 +203,15 @@ def test_mixed_precision_on_the_newest_target(dtype):
     wide = [a.astype(np.float32), b.astype(np.float32), c]
     assert_same(total, wide[0] + c, "add", a, c)
     assert_same(fused, reference(instruction(Op.FMA, [DType.F32] * 3), wide), "fma", a, b, c)
+
+
+@pytest.mark.parametrize("dtype", [DType.F32, DType.F64], ids=str)
+def test_remainder_beside_multiples_of_the_divisor(dtype):
+    """Where an estimate of the quotient is most easily off by one, on both sides of the longest that is estimated."""
+    facts, generator, count = np.finfo(dtype.numpy), np.random.default_rng(0), 8192
+    exponents = generator.choice([facts.minexp - 9, facts.minexp, -1, 0, facts.maxexp - 60, facts.maxexp - 3], count)
+    divisors = np.ldexp(generator.uniform(1, 2, count), exponents).astype(dtype.numpy)
+    quotients = np.floor(2 ** generator.uniform(0, np.minimum(facts.nmant + 1, facts.maxexp - 1 - exponents)))
+    multiples = (quotients * divisors).astype(dtype.numpy)
+    dividends = np.concatenate([np.nextafter(multiples, 0), multiples, -np.nextafter(multiples, np.inf)])
+    check([instruction(Op.REMAINDER, [dtype] * 2)], [dividends, np.tile(divisors, 3)])

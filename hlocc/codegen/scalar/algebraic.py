@@ -36,15 +36,23 @@ def remainder(x: Value, y: Value) -> Value:
     builder, dividend, divisor = x.builder, absolute(x), absolute(y)
     digit_bits = format_of(x.dtype).mantissa_bits - 2
     defined = is_finite(x) & (divisor > 0)
-    mantissa, exponent = split(divisor)
-    rest, going = builder.variable(dividend), builder.variable(defined & (dividend >= divisor))
+    # Most quotients have one digit and skip the loop. The factor keeps the estimate from ever being too low.
+    estimate = dividend * ((1 + 2.0 ** (1 - digit_bits)) / divisor)
+    is_short = (dividend >= divisor) & (estimate < 2.0 ** (digit_bits - 3))
+    first = is_short.select(_left_over(dividend, divisor, estimate), dividend)
+    rest, going = builder.variable(first), builder.variable(defined & (first >= divisor))
     with builder.repeat_while(going):
-        _, reached = split(rest.value)
+        (mantissa, exponent), (_, reached) = split(divisor), split(rest.value)
         multiple = ldexp(mantissa, integers.maximum(exponent, reached - digit_bits))
-        left = fma(-trunc(rest.value / multiple), multiple, rest.value)
-        rest.value = (left < 0).select(left + multiple, left)  # The quotient may have been rounded up to an integer.
+        rest.value = _left_over(rest.value, multiple, rest.value / multiple)
         going.value = rest.value >= divisor
     return defined.select(copysign(rest.value, x), math.nan)
+
+
+def _left_over(dividend: Value, divisor: Value, quotient: Value) -> Value:
+    """The quotient's whole part may be too high by one."""
+    left = fma(-trunc(quotient), divisor, dividend)
+    return (left < 0).select(left + divisor, left)
 
 
 def rsqrt(x: Value) -> Value:
