@@ -90,6 +90,8 @@ def _frame(
     vector = vector_width(region, pieces, _volume(hero))
     # A part of a concatenation takes as many registers as the whole would.
     arrays = sum(node not in region and node.shape.size >= _volume(hero) // 4 for node in region.behind(folds))
+    if size < SHORT_FOLD and not spread_again and not arrays and kept >= busy:
+        return None  # Lanes share a short row only so as to load it together.
     if inner == 1:
         return _row_frame(kept, size, math.gcd(vector, size), arrays, options)
     whole_rows = any(kept_minor_size(f) == 1 and (fold_size(f), _volume(f)) == (inner, _volume(hero)) for f in folds)

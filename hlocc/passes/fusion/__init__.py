@@ -8,6 +8,7 @@ from hlocc.passes.fusion.horizontal import pack_independent
 from hlocc.passes.fusion.judge import Judge
 from hlocc.passes.fusion.outline import outline, reshapes_to_bitcasts
 from hlocc.passes.fusion.priority import merge_by_priority
+from hlocc.passes.fusion.recomputing import recompute_large_arrays
 from hlocc.passes.fusion.splitting import SPLIT_FOLDS
 from hlocc.passes.manager import Pass
 
@@ -19,6 +20,8 @@ def fuse(module: Module, options: Options) -> Module:
     def fused(computation: Computation) -> Computation:
         groups = Groups(computation, join_chains=True, borrowed=borrowed)
         merge_by_priority(groups, judge)
+        if changed := recompute_large_arrays(groups, judge):
+            merge_by_priority(groups, judge, changed)
         pack_independent(groups, judge)
         return outline(groups, judge, required=False)
 

@@ -61,6 +61,7 @@ class Group:
     position: int  # Of its last instruction.
     level: int = 0  # Greater than that of every group that it depends on.
     us: float | None = field(default=None, repr=False)  # Its estimated time, once asked for.
+    promised: Collection[Instruction] = ()  # What it is to store for groups that are not yet among the readers.
 
 
 class Groups:
@@ -178,6 +179,10 @@ class Groups:
             self._consumers[group] = list(found)
         return self._consumers[group]
 
+    def is_overwritten(self, array: Instruction) -> bool:
+        """Whether an update waits for its readers."""
+        return array in self._updates
+
     def _writers(self, group: Group) -> list[tuple[Instruction, Group]]:
         """Each of the group's inputs that is to be overwritten, and the group that does that."""
         found = []
@@ -211,7 +216,7 @@ class Groups:
     def region(self, group: Group) -> Region:
         nodes = tuple(sorted(group.members, key=self.position.__getitem__))
         inputs = dict.fromkeys(filter(group.inputs.__contains__, operands_of(nodes)))
-        outputs = filter(self.readers.__getitem__, filter(group.owned.__contains__, nodes))
+        outputs = [x for x in filter(group.owned.__contains__, nodes) if self.readers[x] or x in group.promised]
         return Region(nodes, tuple(inputs), tuple(outputs))
 
     def replace(self, old: Iterable[Group], new: Iterable[Group]) -> None:

@@ -42,8 +42,11 @@ class Merge:
         return [groups.union([part], self.copied) for part in self.parts] if self.copied else [groups.union(self.parts)]
 
 
-def merge_by_priority(groups: Groups, judge: Judge) -> None:
-    """A move enters the queue with what it could save at best, and is planned only when that puts it first."""
+def merge_by_priority(groups: Groups, judge: Judge, around: Iterable[Group] | None = None) -> None:
+    """A move enters the queue with what it could save at best, and is planned only when that puts it first.
+
+    The first moves are those around some groups, or else around all.
+    """
     queue: list[tuple[float, int, Merge, list[Group] | None]] = []
     queued: set[frozenset[Group]] = set()
     order = count()
@@ -58,7 +61,7 @@ def merge_by_priority(groups: Groups, judge: Judge) -> None:
                 queued.add(key)
                 heapq.heappush(queue, (-_best_saving(move, judge), next(order), move, None))
 
-    for group in groups.alive:
+    for group in groups.alive if around is None else around:
         consider(group)
     while queue:
         priority, _, move, new = heapq.heappop(queue)
