@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
-from hlocc.ir.attrs import Array, Literal, Parameter
+from hlocc.ir.attrs import Array, Literal, Parameter, Scatter
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Kind, Op, ops_of
 
@@ -14,10 +14,12 @@ UNSCALED = "unscaled"  # Marks an inverse FFT that does not divide by the length
 SOFTMAX = "softmax"  # Marks an exponential that gives attention's weights, with the freedoms of docs/guide/numbers.md.
 LOOP = "loop"  # Marks a fusion that runs a loop, and that has been planned as it stands.
 SEED = "seed"  # Marks a fusion that is spelt for its planner, and that the fusion pass may add to.
+COVERS = "covers"  # Marks a scatter of `WHOLE_ROWS` that overwrites each row of its target exactly once.
+WHOLE_ROWS = Scatter((2,), (0,), (0,), 2)
 
 _SEEN_THROUGH = ops_of(Kind.REINDEX) | {Op.COPY}
 # What these do is partly in attributes with no typed record.
-_SHAPED_BY_EXTRAS = (Op.CUSTOM_CALL, Op.EXP, Op.FFT, Op.SORT)
+_SHAPED_BY_EXTRAS = (Op.CUSTOM_CALL, Op.EXP, Op.FFT, Op.SCATTER, Op.SORT)
 _TRIP_COUNT = re.compile(r'known_trip_count\\?"\s*:\s*\{\s*\\?"n\\?"\s*:\s*\\?"?(\d+)')
 _keys: WeakKeyDictionary[Computation, Hashable] = WeakKeyDictionary()
 
@@ -73,9 +75,24 @@ def with_reason_outside(loop: Instruction, reason: str) -> Instruction:
     return loop.with_extra("frontend_attributes", f'{{outside="{plain}"}}')
 
 
+def groups_sharing_k(dot: Instruction) -> int:
+    """Among how many of its batches a mask shares out the positions. It serves only to estimate the time."""
+    found = re.search(r'groups="([1-9]\d{0,9})"', dot.extra("frontend_attributes") or "")
+    return int(found[1]) if found else 1
+
+
+def with_groups_sharing_k(dot: Instruction, groups: int) -> Instruction:
+    return dot.with_extra("frontend_attributes", f'{{groups="{groups}"}}')
+
+
 def is_marked(node: Instruction, mark: str) -> bool:
     attributes = node.extra("frontend_attributes")
     return attributes is not None and re.search(rf'[{{,]\s*{mark}="true"', attributes) is not None
+
+
+def covers_target(node: Instruction) -> bool:
+    """Whether it is a scatter that needs nothing of its target, and so is a plain write to rows that are looked up."""
+    return node.attrs == WHOLE_ROWS and is_marked(node, COVERS)
 
 
 def marked(node: Instruction, mark: str) -> Instruction:

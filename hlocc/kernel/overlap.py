@@ -46,11 +46,12 @@ def overlap(steps: Steps) -> Steps:
 
 
 def _released_late(loop: Loop, release: Signal) -> Steps:
-    """A trip waits only for the products of the trip before. The loop runs at least once."""
+    """A trip waits only for the products of the trip before."""
     work = loop.steps[:-2]
-    is_not_first = (loop.digit.expr - 1).within(loop.digit.size).guards
+    is_not_first = (loop.digit.expr - loop.first - 1).within(loop.digit.size).guards
     ending = WaitMma(sum(isinstance(step, Mma) for step in work)), replace(release, lag=1, guards=is_not_first)
-    return replace(loop, steps=work + ending), WaitMma(0), release
+    has_trips = (loop.stop - loop.first - 1).within(loop.digit.size).guards
+    return replace(loop, steps=work + ending), WaitMma(0), replace(release, guards=has_trips)
 
 
 def _rotated(loop: Loop, release: Signal) -> Steps:

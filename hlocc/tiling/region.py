@@ -7,12 +7,12 @@ from functools import cached_property
 from itertools import chain, count
 from operator import attrgetter
 
-from hlocc.index.expr import ZERO, Expr, Index, Within, delinearize, guards_of, linearize
+from hlocc.index.expr import ZERO, Expr, Index, Lookup, Within, delinearize, guards_of, linearize
 from hlocc.index.moves import Access, window_start
 from hlocc.ir.attrs import Dims
 from hlocc.ir.graph import Instruction, post_order
 from hlocc.ir.ops import Op
-from hlocc.ir.queries import operation_key
+from hlocc.ir.queries import covers_target, operation_key
 from hlocc.kernel.steps import Write
 from hlocc.support.frozen import frozen
 
@@ -95,13 +95,18 @@ class Piece:
     node: Instruction
     whole: tuple[int, ...]  # The output's dimensions.
     start: Index
+    rows: Instruction | None = None  # If given, it has the output's row for each of the array's. Others are dropped.
 
     @property
     def size(self) -> int:
         return self.node.shape.size
 
     def write(self, at: Index, guards: Iterable[Within] = ()) -> Write:
-        offset = linearize(tuple(i + start for i, start in zip(at, self.start)), self.whole)
+        place = tuple(i + start for i, start in zip(at, self.start))
+        if self.rows:
+            place = Within.of(Lookup.of(self.rows, at[:-1], -1, self.whole[0]).expr, self.whole[0]).expr, at[-1]
+            guards = (*guards, *place[0].guards)
+        offset = linearize(place, self.whole)
         return Write(self.output, Access(self.node, at, tuple(dict.fromkeys((*guards_of(at), *guards)))), offset)
 
     def write_flat(self, position: Expr, guards: Iterable[Within] = ()) -> Write:
@@ -114,6 +119,8 @@ def pieces_of(region: Region, in_place: Collection[int]) -> Iterator[Piece]:
         origin = (ZERO,) * len(dims)
         if output in in_place and node.op is Op.DYNAMIC_UPDATE_SLICE:
             yield Piece(output, node.operands[1], dims, window_start(node))
+        elif covers_target(node):
+            yield Piece(output, node.operands[2], dims, origin, rows=node.operands[1])
         elif node.op is Op.CONCATENATE and node not in operands_of(region.nodes):
             (axis,), start = node.attrs_as(Dims).dimensions, 0
             for part in node.operands:

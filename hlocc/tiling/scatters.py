@@ -13,7 +13,7 @@ from hlocc.ir.attrs import Scatter, TupleIndex
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
-from hlocc.ir.queries import reducer_op
+from hlocc.ir.queries import covers_target, reducer_op
 from hlocc.kernel.steps import Custom, Step, Write
 from hlocc.kernel.storage import VECTOR_BYTES, Buffer
 from hlocc.options import Options
@@ -148,7 +148,7 @@ def scatter_behind(node: Instruction) -> tuple[Instruction, int] | None:
     """The scatter of which the node is a result, and which one."""
     if isinstance(node.attrs, TupleIndex):
         return (node.operands[0], node.attrs.index) if node.operands[0].op is Op.SCATTER else None
-    return (node, 0) if node.op is Op.SCATTER else None
+    return (node, 0) if node.op is Op.SCATTER and not covers_target(node) else None
 
 
 def has_atomic(op: Op | None, dtype: DType, options: Options) -> bool:

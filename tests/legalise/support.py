@@ -4,6 +4,7 @@ import numpy as np
 
 from hlocc.ir.dtypes import DType
 from hlocc.ir.ops import Kind, Op
+from hlocc.ir.queries import SEED, is_marked
 from hlocc.ir.verifier import verify
 from hlocc.options import Options
 from hlocc.passes.legalise import LEGALISING
@@ -32,7 +33,7 @@ def nodes(module):
 
 def check_core(module):
     for node in nodes(module):
-        assert node.op not in GONE and not node.after, node
+        assert (node.op not in GONE or is_marked(node, SEED)) and not node.after, node
         for leaf in node.shape.arrays():
             assert leaf.layout is None and not leaf.dynamic, node
         if node.shape.is_array and not node.has_effect:

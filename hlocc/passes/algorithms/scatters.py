@@ -11,7 +11,7 @@ from hlocc.ir.dimensions import is_rising
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction, Module
 from hlocc.ir.ops import Op
-from hlocc.ir.queries import reducer_op, scalar_constant
+from hlocc.ir.queries import covers_target, reducer_op, scalar_constant
 from hlocc.ir.rewrite import map_computations, rebuild, runs_launches
 from hlocc.ir.shapes import Shape
 from hlocc.ir.term import Term, concatenate, stack
@@ -29,7 +29,7 @@ SCAN_LAUNCHES = 4  # Of a long scan, with what finds the runs.
 
 def prepare_scatters(module: Module, options: Options) -> Module:
     def prepare(node: Instruction) -> Instruction | None:
-        if node.op is not Op.SCATTER or not is_fusable(node):
+        if node.op is not Op.SCATTER or not is_fusable(node) or covers_target(node):
             return None
         if _is_one_hot(node):
             note_fired("one_hot_to_select")

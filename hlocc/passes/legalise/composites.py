@@ -12,6 +12,7 @@ from hlocc.passes.legalise.driver import expand, zeros
 from hlocc.passes.legalise.empty import holds_nothing
 from hlocc.passes.legalise.linear_algebra.calls import expand_cholesky, expand_triangular_solve
 from hlocc.passes.legalise.linear_algebra.solver import Solver
+from hlocc.passes.legalise.ragged import ragged_dot
 from hlocc.passes.legalise.scans import scan_as_loop
 from hlocc.passes.manager import Pass
 
@@ -26,7 +27,6 @@ _EXPANSIONS: dict[Op, Rewrite] = {
     Op.BATCH_NORM_GRAD: batch_norms.gradient,
     Op.BATCH_NORM_INFERENCE: batch_norms.inference,
     Op.BATCH_NORM_TRAINING: batch_norms.training,
-    Op.RAGGED_DOT: dots.ragged_dot,
     Op.RNG: random_numbers.rng,
     Op.RNG_BIT_GENERATOR: random_numbers.bit_generator,
     Op.SCALED_DOT: dots.scaled_dot,
@@ -41,7 +41,10 @@ def _expanded(expansion: Rewrite, node: Instruction) -> Instruction | None:
 
 
 def expand_composites(module: Module, options: Options) -> Module:
-    expansions = _EXPANSIONS | {Op.CHOLESKY: partial(expand_cholesky, Solver(options))}
+    expansions = _EXPANSIONS | {
+        Op.CHOLESKY: partial(expand_cholesky, Solver(options)),
+        Op.RAGGED_DOT: partial(ragged_dot, options),
+    }
     return expand(module, {op: partial(_expanded, expansion) for op, expansion in expansions.items()})
 
 

@@ -4,28 +4,28 @@ For `softmax(q @ k) @ v`, the output needs the second product and the sum. They 
 maximum, so all three get one loop. Its terms need the first product, which is therefore multiplied in each trip.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from hlocc.index.digits import loop_digit
-from hlocc.index.expr import ZERO, Expr, digits_of, unguarded
+from hlocc.index.expr import Expr, digits_of, unguarded
 from hlocc.index.folds import Axis, fold_accesses
 from hlocc.index.moves import Access
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import post_order
 from hlocc.ir.ops import Op
+from hlocc.ir.queries import groups_sharing_k
 from hlocc.kernel.steps import (
     Accumulate,
     Assume,
     Clear,
     Compute,
-    Let,
-    Loop,
     Pack,
     PeekMaximum,
     Persist,
     Reduce,
     Renew,
     Rescale,
+    Stage,
     Step,
     Steps,
     Take,
@@ -42,7 +42,9 @@ from hlocc.tiling.products.outline import Outline
 from hlocc.tiling.products.places import Places
 from hlocc.tiling.products.problem import Tiling
 from hlocc.tiling.products.softmax import ScoreTile, is_sum, is_weight
+from hlocc.tiling.products.zeros import zeroing
 from hlocc.tiling.reducer import reduce_and_take
+from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Part
 from hlocc.tiling.trace import extents, trace
 
@@ -63,10 +65,21 @@ def plan_block(outline: Outline, tiling: Tiling, options: Options) -> Part:
         else:
             epilogue, reads = through_shared_memory(places, options.target)
             steps += [*multiplier.multiply(outline.products), *epilogue]
-    reads = reads | multiplier.reads | trace(outline.region, [stage.value for stage in multiplier.staged.values()])
+            skipped = 1 - 1 / groups_sharing_k(outline.lead.node)
+    reads = reads | multiplier.reads | trace(outline.region, _staged_reads(outline.region, multiplier.staged.values()))
     grid = min(tiling.blocks, options.target.multiprocessors) if tiles.is_persistent else None
     body = (Persist(grid, tuple(steps)),) if grid else tuple(steps)
     return Part(_title(outline), tiling.blocks, tiles.threads, body, reads, tiling, resident=grid, skipped=skipped)
+
+
+def _staged_reads(region: Region, stages: Iterable[Stage]) -> Iterator[Access]:
+    """A copy computes no select, but needs its bounds."""
+    for stage in stages:
+        if stage.copy.is_asynchronous and (zeroed := zeroing(region, stage.value)):
+            yield zeroed[0]
+            yield from (Access(lookup.node, lookup.at) for margin in zeroed[1] for lookup in margin.lookups)
+        else:
+            yield stage.value
 
 
 def _title(outline: Outline) -> str:
@@ -114,7 +127,8 @@ class _Folder:
                 body += phase.trip(masking)
             yield from map(Clear, phase.accumulators.values())
             yield from self._invariants(terms, folds)
-            yield from self._loop(tuple(body), masking)
+            self.skipped.append(masking.skipped(step.size))
+            yield from masking.loop(step, tuple(body), str(len(self.skipped)))
         else:
             yield from phase.trip(Masking())
         yield from phase.ending()
@@ -163,18 +177,6 @@ class _Folder:
         dots = tuple(access.node for access in scores)
         tile = ScoreTile(at, dots[0].shape.dims, dots, self.outline.levels, terms, softmax)
         return find_masking(region, tile, self.places.step)
-
-    def _loop(self, body: Steps, masking: Masking) -> Iterator[Step]:
-        # Digits of one name and size are the same digit, and each pass has bounds of its own.
-        step, number = self.places.step, len(self.skipped) + 1
-        self.skipped.append(masking.skipped(step.size))
-        first, end = loop_digit(f"first{number}", step.size + 1), None
-        if masking.starts:
-            yield Let(first, "max", masking.starts)
-        if masking.starts or masking.ends:
-            end = loop_digit(f"end{number}", step.size + 1)
-            yield Let(end, "min", masking.ends or (ZERO + step.size,))
-        yield Loop(step, body, first.expr if masking.starts else ZERO, end.expr if end else None)
 
 
 def _term(dataflow: Dataflow, fold: Access) -> Access:

@@ -1,5 +1,6 @@
 """Whether the tensor memory accelerator (TMA) can fetch an operand's tile, and through which view of an input."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from hlocc.index.digits import register_digit
@@ -24,8 +25,10 @@ class _Dimension:
     limit: int | None  # Where a guard ends it.
 
 
-def find_boxes(region: Region, layout: TileLayout, element: Element, sections: int = 1) -> tuple[Box, ...]:
-    """A box for each equal section of the tile's side, or none at all."""
+def find_boxes(
+    region: Region, layout: TileLayout, element: Element, sections: int = 1, assumed: Collection[Within] = ()
+) -> tuple[Box, ...]:
+    """A box for each equal section of the tile's side, or none at all. The assumed guards hold wherever it is used."""
     side = layout.side // sections
     rows, columns = (side, layout.depth) if layout.k_major else (layout.depth, side)
     if columns % layout.panel_width or rows % 8 or rows > MAX_BOX_SIDE:
@@ -41,7 +44,10 @@ def find_boxes(region: Region, layout: TileLayout, element: Element, sections: i
     for section in range(sections):
         value = element(*place(section, row.expr, panel + column.expr))
         sources = sources_of(region, value) if value.node.shape.dtype is layout.dtype else None
-        if not sources or len(sources) > 1 or not (found := _view(sources[0], row, column)):
+        if not sources or len(sources) > 1:
+            return ()
+        source = sources[0]._replace(guards=tuple(guard for guard in sources[0].guards if guard not in assumed))
+        if not (found := _view(source, row, column)):
             return ()
         boxes.append(Box(*found, layout.slot(*place(section, ZERO, panel))))
     return tuple(boxes)
@@ -80,7 +86,7 @@ def _view(source: Access, row: Digit, column: Digit) -> tuple[View, Index] | Non
 def _dimensions(offset: Expr, spanning: set[Atom]) -> list[_Dimension]:
     """Each guarded term of an offset is a dimension. Other terms join the one below them if they can."""
     dimensions: list[_Dimension] = []
-    for atom, scale in reversed(offset.terms):
+    for atom, scale in sorted(offset.terms, key=lambda term: (abs(term[1]), term[0] not in spanning, -term[0].order)):
         below = dimensions[-1] if dimensions else None
         if isinstance(atom, Within):
             dimensions.append(_Dimension(scale, atom.value, atom.size))

@@ -1,11 +1,13 @@
-"""Which trips along a softmax's columns add nothing to the totals, and which need no masking."""
+"""Which trips along a softmax's columns, or along k, add nothing to the totals, and which need no masking."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
-from hlocc.index.expr import Atom, Digit, Expr, Level, combination, digits_of, evaluate
+from hlocc.index.digits import loop_digit
+from hlocc.index.expr import ZERO, Atom, Digit, Expr, Level, Term, combination, digits_of, evaluate
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction
+from hlocc.kernel.steps import Let, Loop, Step, Steps
 from hlocc.support.frozen import frozen
 from hlocc.tiling.products.prover import Prover, common
 from hlocc.tiling.products.softmax import ScoreTile
@@ -23,6 +25,16 @@ class Masking:
     margins: tuple[Expr, ...] = ()  # A trip is clear if none of these is negative.
     outcomes: tuple[tuple[Access, bool], ...] = ()  # Of comparisons, in a clear trip.
     scaled: tuple[Instruction, float] | None = None  # If the logits are then merely a dot times a positive number.
+
+    def loop(self, step: Digit, body: Steps, name: str) -> Iterator[Step]:
+        """Digits of one name and size are the same digit, so each loop's bounds need a name of their own."""
+        first, end = loop_digit(f"first{name}", step.size + 1), None
+        if self.starts:
+            yield Let(first, "max", self.starts)
+        if self.starts or self.ends:
+            end = loop_digit(f"end{name}", step.size + 1)
+            yield Let(end, "min", self.ends or (ZERO + step.size,))
+        yield Loop(step, body, first.expr if self.starts else ZERO, end.expr if end else None)
 
     def skipped(self, trips: int) -> float:
         """The share of the trips, over a sample of the blocks. Bounds that depend on data count for nothing."""
@@ -45,36 +57,41 @@ def find_masking(region: Region, scores: ScoreTile, step: Digit) -> Masking:
     prover, at, softmax = Prover(region, scores), scores.at, scores.softmax
     terms = [softmax.exp] if softmax else scores.terms
     found = [prover.support(Access(term, at), 0) if prover.can_follow(term) else () for term in terms]
-    starts, ends = [], []
-    for margin in dict.fromkeys(test.margin for test in common(found)):
-        highest = _extreme(margin, max, lambda atom: atom is step or _is_uniform(atom))
-        slope = dict(highest.terms).get(step, 0)
-        offset = highest - step.expr * slope
-        if slope > 0:
-            starts.append((offset * -1 + (slope - 1)) // slope)
-        else:
-            ends.append(offset // -slope + 1 if slope else (offset + 1) * step.size)
-
+    bounds = bounding(dict.fromkeys(test.margin for test in common(found)), step)
     exact = [test for tests in found for test in tests if test.exact and lowest(test.margin).hi >= 0]
     margins = [lowest(test.margin) for test in exact]
     outcomes = {test.comparison: test.outcome for test in exact}
     logits = softmax.logits if softmax and prover.can_follow(softmax.logits) else None
     return Masking(
-        tuple(start for start in starts if start.hi > 0),
-        tuple(end for end in ends if end.lo < step.size),
+        bounds.starts,
+        bounds.ends,
         tuple(dict.fromkeys(margin for margin in margins if margin.lo < 0)),
         tuple(outcomes.items()),
         prover.scaled(Access(logits, at), outcomes) if logits else None,
     )
 
 
+def bounding(margins: Iterable[Expr], step: Digit) -> Masking:
+    """It leaves out the trips in which one of the margins is negative for all threads."""
+    starts, ends = [], []
+    for margin in margins:
+        highest = _extreme(margin, max, lambda atom: atom is step or is_uniform(atom))
+        slope = dict(highest.terms).get(step, 0)
+        offset = highest - step.expr * slope
+        if slope > 0:
+            starts.append((offset * -1 + (slope - 1)) // slope)
+        else:
+            ends.append(offset // -slope + 1 if slope else (offset + 1) * step.size)
+    return Masking(tuple(x for x in starts if x.hi > 0), tuple(x for x in ends if x.lo < step.size))
+
+
 def lowest(margin: Expr) -> Expr:
     """Among the threads of a block, in one trip."""
-    return _extreme(margin, min, lambda atom: _is_uniform(atom, Level.LOOP))
+    return _extreme(margin, min, lambda atom: is_uniform(atom, Level.LOOP))
 
 
-def _is_uniform(atom: Atom, *levels: Level) -> bool:
-    return all(digit.level is Level.BLOCK or digit.level in levels for digit in atom.digits)
+def is_uniform(term: Term, *levels: Level) -> bool:
+    return all(digit.level is Level.BLOCK or digit.level in levels for digit in term.digits)
 
 
 def _extreme(value: Expr, pick: Callable[[int, int], int], keep: Callable[[Atom], bool]) -> Expr:

@@ -1,24 +1,26 @@
 """The steps that multiply: operands are staged in the outermost scope that they can be, and accumulators filled."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from hlocc.hardware.atoms import CP_ASYNC, FRAGMENT_BYTES, TMA
 from hlocc.index.digits import ceil_div, loop_digit, register_digit
-from hlocc.index.expr import ZERO, Digit, Expr, digits_of
+from hlocc.index.expr import ZERO, Digit, Expr, Within, digits_of
 from hlocc.index.moves import Access
 from hlocc.ir.dtypes import DType
 from hlocc.kernel.layouts import RegisterLayout, TileLayout
-from hlocc.kernel.steps import Clear, Compute, Fetch, Mma, Pack, Stage, Step, Steps, Take, looped
+from hlocc.kernel.steps import Clear, Compute, Fetch, Mma, Pack, Stage, Step, Steps, Take
 from hlocc.kernel.storage import Accumulator, Buffer, Fragments, Ring, SharedTile
 from hlocc.tiling.products.boxes import find_boxes
 from hlocc.tiling.products.dataflow import Held
+from hlocc.tiling.products.masks import bounding, is_uniform
 from hlocc.tiling.products.operands import Element, stage_by_threads
 from hlocc.tiling.products.places import Places
 from hlocc.tiling.products.problem import Feed, Raw
 from hlocc.tiling.products.raw import held_position, held_row, loads_of, only_load
+from hlocc.tiling.products.zeros import as_guards, zeroing
 from hlocc.tiling.schedule import Reads, Refusal
 from hlocc.tiling.trace import trace
 
@@ -33,6 +35,7 @@ class _Scope:
 
     digit: Digit | None
     ring: Ring | None
+    assumed: tuple[Within, ...]  # Guards that hold in any trip that is taken.
     stages: dict[Buffer, Stage] = field(default_factory=dict)
 
 
@@ -46,12 +49,12 @@ class Multiplier:
         self._scopes: list[_Scope] = []
 
     @contextmanager
-    def scope(self, digit: Digit | None) -> Iterator[list[Step]]:
+    def scope(self, digit: Digit | None, assumed: tuple[Within, ...] = ()) -> Iterator[list[Step]]:
         """Gives a list for the scope's steps. The stages that they turn out to need are put at its start."""
         once, each_trip, each_step = self.tiling.ring_stages
         stages = once if digit is None else each_trip if digit is self.places.step else each_step
         ring = self._rings.setdefault(digit, Ring(f"per_{digit or 'block'}", stages, self.tiles.by_tma))
-        self._scopes.append(_Scope(digit, ring if digit or self.tiles.by_tma else None))
+        self._scopes.append(_Scope(digit, ring if digit or self.tiles.by_tma else None, assumed))
         steps: list[Step] = []
         yield steps
         steps[:0] = sorted(self._scopes.pop().stages.values(), key=lambda stage: stage.copy is not TMA)
@@ -74,17 +77,31 @@ class Multiplier:
             if digit.size == 1:
                 steps += [self._mma(held, registers, ZERO, adds=False) for held, registers in accumulators.items()]
                 continue
-            with self.scope(digit) as body:
+            margins = self._margins(list(accumulators), digit.expr * depth + register_digit("depth", depth).expr)
+            with self.scope(digit, as_guards(list(filter(is_uniform, margins)))) as body:
                 for held, registers in accumulators.items():
                     if raw := self.tiling.raw:
                         invariants, trip = self._from_registers(held, registers, raw, digit)
                         steps, body[:] = steps + invariants, trip
                     else:
                         body.append(self._mma(held, registers, digit.expr * depth))
-            steps += [*map(Clear, accumulators.values()), *looped(digit, body)]
+            steps += [*map(Clear, accumulators.values()), *bounding(margins, digit).loop(digit, tuple(body), f"_k{k}")]
         for accumulators in by_depth.values():
             steps += [Take(registers, self.places.accumulated(held)) for held, registers in accumulators.items()]
         return tuple(steps)
+
+    def _margins(self, products: Sequence[Held], position: Expr) -> list[Expr]:
+        """Where any of these is negative, all their operands are zero."""
+        places, found = self.places, []
+        row = places.row(register_digit("row", self.tiles.m).expr)
+        for held in products:
+            column = places.column(held, register_digit("column", self.tiling.columns(held.size)).expr)
+            for matmul, i in ((held.matmul, row), (held.matmul.transposed(), column)):
+                zeroed = zeroing(places.outline.region, matmul.left(places.batch, i, position.within(matmul.k)))
+                if not zeroed:
+                    return []
+                found.append(zeroed[1])
+        return [margin for margin in found[0] if all(margin in margins for margins in found)]
 
     def _mma(self, held: Held, accumulator: Accumulator, first: Expr, *, adds: bool = True) -> Mma:
         places, shape, matmul = self.places, self.shapes[held], held.matmul
@@ -183,7 +200,7 @@ class Multiplier:
 
     def _stage(self, name: str, layout: TileLayout, feed: Feed, element: Element, parts: int, scope: _Scope) -> Stage:
         region, tiles = self.places.outline.region, self.tiles
-        boxes = find_boxes(region, layout, element, parts) if tiles.by_tma else ()
+        boxes = find_boxes(region, layout, element, parts, scope.assumed) if tiles.by_tma else ()
         if tiles.by_tma and not boxes and scope.digit:
             raise NotBoxes
         ring = scope.ring if boxes or scope.digit else None

@@ -12,13 +12,13 @@ from hlocc.index.moves import Access, alternatives
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
-from hlocc.ir.queries import constant_array
 from hlocc.kernel.layouts import TileLayout
 from hlocc.kernel.steps import Stage
 from hlocc.kernel.storage import VECTOR_BYTES, Buffer
 from hlocc.support.memo import memo
 from hlocc.tiling.products.problem import SMALLEST_COPY, Feed
 from hlocc.tiling.products.raw import find_raw
+from hlocc.tiling.products.zeros import as_guards, is_zero_bits, zeroing
 from hlocc.tiling.region import Region
 from hlocc.tiling.trace import trace
 
@@ -80,22 +80,22 @@ def sources_of(region: Region, access: Access) -> list[Access] | None:
     node = access.node
     if node not in region:
         return [Access(node, access.at, tuple(dict.fromkeys((*access.guards, *guards_of(access.at)))))]
+    if node.op is Op.SELECT and (zeroed := zeroing(region, access)):
+        guards = as_guards(zeroed[1])
+        # A bound that can fall inside a vector is better applied in registers.
+        if not any(digit.name.endswith("vector") for digit in digits_of(guards)):
+            return sources_of(region, zeroed[0]._replace(guards=access.guards + guards))
     if node.op.kind is not Kind.REINDEX and node.op not in (Op.CONCATENATE, Op.DYNAMIC_SLICE, Op.GATHER, Op.PAD):
         return None
     sources: list[Access] = []
     for choice in alternatives(node, access.at):
         if node.op is Op.PAD and choice.node is node.operands[1]:  # A copy leaves zeros where it has no source.
-            return sources if sources and _is_zero_bits(choice.node) else None
+            return sources if sources and is_zero_bits(choice) else None
         found = sources_of(region, choice._replace(guards=access.guards + choice.guards))
         if found is None:
             return None
         sources += found
     return sources
-
-
-def _is_zero_bits(node: Instruction) -> bool:
-    value = constant_array(node) if node.op is Op.CONSTANT else None
-    return value is not None and not any(value.tobytes())
 
 
 @memo

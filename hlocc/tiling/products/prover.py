@@ -5,29 +5,18 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 
 from hlocc.index.digits import ceil_div, hardware_digits
-from hlocc.index.expr import ZERO, Expr, Level, Lookup, digits_of, unguarded
-from hlocc.index.moves import Access, alternatives
-from hlocc.ir.attrs import Comparison, Dims, Iota
+from hlocc.index.expr import ZERO, Level
+from hlocc.index.moves import Access
+from hlocc.ir.attrs import Comparison, Dims
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
-from hlocc.ir.ops import Kind, Op
-from hlocc.ir.queries import constant_of
-from hlocc.support.frozen import frozen
+from hlocc.ir.ops import Op
+from hlocc.tiling.products.comparisons import Comparisons, Inequality
 from hlocc.tiling.products.softmax import ScoreTile
 from hlocc.tiling.region import Region
 
 MASKING_FILL = -1e7  # Lower logits are masked, in a row that is known to have others: -1e9 is, at any usual scale.
 LONGEST_ANALYSIS = 160  # Instructions. The analysis recurses.
-
-
-@frozen
-class Inequality:
-    """A comparison of integers can have the given outcome only where the margin is not negative."""
-
-    comparison: Access
-    outcome: bool
-    margin: Expr
-    exact: bool  # Whether this comparison has that outcome everywhere else. It need not, if its sums can overflow.
 
 
 Tests = tuple[Inequality, ...]
@@ -38,47 +27,27 @@ def common(groups: Iterable[Tests]) -> Tests:
     return tuple(test for test in first if all(test in other for other in others))
 
 
-def _limits(node: Instruction) -> tuple[int, int]:
-    dtype = node.shape.dtype
-    lowest = -(1 << dtype.bits - 1) if dtype.is_signed else 0
-    return lowest, lowest + (1 << dtype.bits) - 1
-
-
-class Prover:
+class Prover(Comparisons):
     def __init__(self, region: Region, scores: ScoreTile) -> None:
-        self.region, self.scores = region, scores
+        super().__init__(region)
+        self.scores = scores
         # Graphs share their parts, so the walks remember what they have found.
-        self.support, self.integer = cache(self._support), cache(self._integer)
+        self.support = cache(self._support)
         self.is_unmasked, self.is_always = cache(self._is_unmasked), cache(self._is_always)
 
     def can_follow(self, node: Instruction) -> bool:
         behind = set(self.region.behind([node])) - set(self.region.behind(self.scores.dots))
         return len(behind) <= LONGEST_ANALYSIS
 
-    def _operation(self, access: Access) -> tuple[Op | None, Access, list[Access]]:
-        """The operation behind any views, with its operands if it is elementwise. An input has no operation."""
-        while access.node in self.region and access.node.op.kind is Kind.REINDEX:
-            (access,) = alternatives(access.node, access.at)
-        if access.node not in self.region:
-            return None, access, []
-        operands = access.node.operands if access.node.op.kind is Kind.ELEMENTWISE else ()
-        return access.node.op, access, [Access(operand, access.at) for operand in operands]
-
-    def _constant(self, access: Access) -> float:
-        """NaN if it is not one."""
-        op, access, _ = self._operation(access)
-        value = constant_of(access.node) if op is Op.CONSTANT else None
-        return math.nan if value is None else value
-
     def _support(self, access: Access, blank: float) -> Tests:
         """Tests that pass wherever the element is not blank, and perhaps elsewhere too.
 
         `blank` is 0 for a weight or a false pred, 1 for a true pred, and for a logit the level at which it is masked.
         """
-        op, access, operands = self._operation(access)
+        op, access, operands = self.operation(access)
 
         def is_blank(x: Access) -> bool:
-            return self._constant(x) <= blank if blank < 0 else self._constant(x) == blank
+            return self.constant(x) <= blank if blank < 0 else self.constant(x) == blank
 
         def either(*parts: Access) -> Tests:
             return tuple(dict.fromkeys(test for part in parts for test in self.support(part, blank)))
@@ -96,7 +65,7 @@ class Prover:
             case Op.AND | Op.OR, _ if is_pred:
                 return either(*operands) if (op is Op.OR) == blank else common(map(either, operands))
             case Op.COMPARE, [x, limit] if x.node in self.scores.weights:
-                is_large = access.node.attrs_as(Comparison).direction[0] == "G" and self._constant(limit) > 0
+                is_large = access.node.attrs_as(Comparison).direction[0] == "G" and self.constant(limit) > 0
                 return either(x) if is_large and blank == 0 else ()
             case Op.COMPARE, _:
                 return self._test(access, *operands, outcome=not blank)
@@ -118,13 +87,13 @@ class Prover:
 
     def _scale(self, op: Op, a: Access, b: Access) -> tuple[Access, float] | None:
         """The operand and the factor, of a product with a positive constant."""
-        if 0 < (factor := self._constant(b)) < math.inf:
+        if 0 < (factor := self.constant(b)) < math.inf:
             return a, factor if op is Op.MULTIPLY else 1 / factor
-        return (b, factor) if op is Op.MULTIPLY and 0 < (factor := self._constant(a)) < math.inf else None
+        return (b, factor) if op is Op.MULTIPLY and 0 < (factor := self.constant(a)) < math.inf else None
 
     def _exp_support(self, exp: Instruction, shifted: Access) -> Tests:
         """In a row that is masked throughout, the weights are NaN or all alike, unless the maximum stays finite."""
-        op, _, operands = self._operation(shifted)
+        op, _, operands = self.operation(shifted)
         if op is not Op.SUBTRACT:
             return ()
         logits, shift = operands
@@ -147,13 +116,13 @@ class Prover:
 
     def _is_unmasked(self, access: Access) -> bool:
         """Whether a logit is made only of dots, positions and moderate constants. Other data might mask it."""
-        op, access, operands = self._operation(access)
+        op, access, operands = self.operation(access)
         if op is Op.SELECT:
             flag, chosen, other = operands
             branches = (True, chosen), (False, other)
             return any(self.is_always(flag, outcome) and self.is_unmasked(x) for outcome, x in branches)
         if op is Op.CONSTANT:
-            return abs(self._constant(access)) < -MASKING_FILL
+            return abs(self.constant(access)) < -MASKING_FILL
         if op in (Op.DOT, Op.IOTA):
             return True
         if op is Op.CLAMP:
@@ -162,7 +131,7 @@ class Prover:
 
     def _is_always(self, flag: Access, outcome: bool, known: tuple[tuple[Access, bool], ...] = ()) -> bool:
         """Whether a pred has the outcome, given that the known comparisons have the one that is asked of them."""
-        op, flag, operands = self._operation(flag)
+        op, flag, operands = self.operation(flag)
         match op:
             case Op.NOT:
                 return self.is_always(operands[0], not outcome, known)
@@ -171,25 +140,25 @@ class Prover:
                 return all(parts) if (op is Op.AND) == outcome else any(parts)
             case Op.COMPARE if (direction := flag.node.attrs_as(Comparison).direction) in ("EQ", "NE"):
                 # Its tests are those of what it compares, and are only necessary. A pred as a number can be followed.
-                source = self._pred_behind(operands[0]) if self._constant(operands[1]) == 0 else None
+                source = self._pred_behind(operands[0]) if self.constant(operands[1]) == 0 else None
                 return source is not None and self.is_always(source, outcome == (direction == "NE"), known)
             case Op.COMPARE:
                 tests = self._test(flag, *operands, outcome=outcome)
                 return any(test.exact and (test.margin.lo >= 0 or (flag, outcome) in known) for test in tests)
-        return self._constant(flag) == outcome
+        return self.constant(flag) == outcome
 
     def _pred_behind(self, number: Access) -> Access | None:
-        op, _, sources = self._operation(number)
+        op, _, sources = self.operation(number)
         while op is Op.CONVERT:
             if sources[0].node.shape.dtype is DType.PRED:
                 return sources[0]
-            op, _, sources = self._operation(sources[0])
-        return sources[0] if op is Op.SELECT and list(map(self._constant, sources[1:])) == [1, 0] else None
+            op, _, sources = self.operation(sources[0])
+        return sources[0] if op is Op.SELECT and list(map(self.constant, sources[1:])) == [1, 0] else None
 
     def scaled(self, logits: Access, outcomes: Mapping[Access, bool]) -> tuple[Instruction, float] | None:
         known, factor = tuple(outcomes.items()), 1.0
         while logits.node not in self.scores.dots:
-            op, _, operands = self._operation(logits)
+            op, _, operands = self.operation(logits)
             if op in (Op.MULTIPLY, Op.DIVIDE) and (scaled := self._scale(op, *operands)):
                 logits, factor = scaled[0], factor * scaled[1]
             elif op is Op.SELECT and self.is_always(operands[0], True, known):
@@ -203,40 +172,6 @@ class Prover:
     def _test(self, comparison: Access, a: Access, b: Access, *, outcome: bool) -> Tests:
         direction = comparison.node.attrs_as(Comparison).direction
         if direction in ("EQ", "NE"):
-            return self.support(a, 0) if self._constant(b) == 0 and (direction == "NE") == outcome else ()
-        small, large = map(self.integer, (a, b) if (direction[0] == "L") == outcome else (b, a))
-        if small is None or large is None:
-            return ()
-        # A sum that overflows can only fail a test that it should pass, if it is on the right side.
-        lowest, highest = _limits(a.node)
-        if small.hi > highest or large.lo < lowest:
-            return ()
-        is_strict = (direction[1] == "T") == outcome
-        is_exact = small.lo >= lowest and large.hi <= highest
-        return (Inequality(comparison, outcome, large - small - is_strict, is_exact),)
-
-    def _integer(self, access: Access) -> Expr | None:
-        """An integer element as an index expression, which is right but for overflow."""
-        op, access, operands = self._operation(access)
-        node, at, _ = access
-        if not node.shape.dtype.is_integer:
-            return None
-        lowest, highest = _limits(node)
-        if op is Op.CONSTANT:
-            return ZERO + int(value) if abs(value := self._constant(access)) <= 2**32 else None
-        if op is Op.IOTA:
-            return unguarded(at[node.attrs_as(Iota).iota_dimension])
-        match op, [self.integer(operand) for operand in operands]:
-            case Op.ADD, [Expr() as a, Expr() as b]:
-                return a + b
-            case Op.SUBTRACT, [Expr() as a, Expr() as b]:
-                return a - b
-            case Op.NEGATE, [Expr() as a]:
-                return a * -1
-            case Op.MULTIPLY, [Expr() as a, Expr() as b] if not b.terms and abs(b.constant) * (a.hi - a.lo) < 2**40:
-                return a * b.constant
-            case Op.CONVERT, [Expr() as a] if (inner := _limits(node.operands[0]))[0] <= a.lo and a.hi <= inner[1]:
-                return a
-        at = tuple(i if all(x.level is Level.BLOCK for x in i.digits) else unguarded(i) for i in at)
-        is_uniform = all(digit.level is Level.BLOCK for digit in digits_of(at))
-        return Lookup.of(node, at, lowest, highest).expr if is_uniform and node.shape.dtype.bits <= 32 else None
+            return self.support(a, 0) if self.constant(b) == 0 and (direction == "NE") == outcome else ()
+        found = self.inequality(comparison, a, b, outcome=outcome)
+        return (found,) if found else ()
