@@ -11,7 +11,7 @@ from hlocc.sim.ptx import Malformed
 from hlocc.sim.state import HANDLER, Options, Step, Warp
 from hlocc.support.frozen import frozen
 
-LONGEST_FAMILY = 5  # In dotted parts.
+LONGEST_FAMILY = 7  # In dotted parts.
 
 
 @frozen

@@ -4,6 +4,7 @@ All share one layout. In an 8x8 matrix of 16-bit elements (8 rows of 16 bytes), 
 of that row. A's registers go down, then across; B's go along K, with a row for each column of the product.
 """
 
+import re
 from collections.abc import Sequence
 
 from hlocc.sim.floats import BFLOAT, E4M3, E5M2, HALF, TF32, FloatType
@@ -12,7 +13,7 @@ from hlocc.sim.instructions.memory import store_lane
 from hlocc.sim.instructions.operands import BYTES, state_space
 from hlocc.sim.native.control import each_bit
 from hlocc.sim.native.records import Array, load
-from hlocc.sim.native.values import F32, S32, S64, U16, U32, Type, Value, clamp, intrinsic
+from hlocc.sim.native.values import F32, F64, S32, S64, U16, U32, Type, Value, clamp, intrinsic
 from hlocc.sim.ptx import Malformed
 from hlocc.sim.state import Space, Touch
 from hlocc.target import WARP_SIZE
@@ -40,6 +41,8 @@ def per_word(element: Element) -> int:
 def unpack(element: Element, word: Value) -> list[Value]:
     if isinstance(element, FloatType):
         return element.unpack(word)
+    if element is F64:
+        return [word]
     return [S32(element(word >> 8 * n)) for n in range(4)]
 
 
@@ -106,6 +109,28 @@ def multiply_accumulate(op: Op) -> None:
     for part, total in zip(op[0].parts(4), totals):
         part.write(total)
     op.block.tensor_flops += 2 * 16 * 8 * depth
+
+
+@family("mma.sync.aligned.m8n8k4.row.col.f64")
+@family(*(f"mma.sync.aligned.m16n8k{k}.row.col.f64" for k in (4, 8, 16)), since=90)
+def multiply_doubles(op: Op) -> None:
+    """A register holds one element where the other types have a word."""
+    height, depth = map(int, re.findall(r"[mk](\d+)", op.name))
+    for _ in range(3):
+        op.require("f64")
+    op.flag("rn")
+    halves, steps = height // ROWS, depth // ROW_WORDS
+    op.converge()
+    a = [part.read(F64) for part in op[1].parts(halves * steps)]
+    rows = [spread_rows(F64, a[half::halves]) for half in range(halves)]
+    columns = spread_columns(F64, [part.read(F64) for part in op[2].parts(steps)])
+    totals = [part.read(F64) for part in op[3].parts(2 * halves)]
+    for n, part in enumerate(op[0].parts(2 * halves)):
+        total = totals[n]
+        for x, y in zip(rows[n // 2], columns[n % 2]):
+            total = intrinsic("fma", x, y, total)
+        part.write(total)
+    op.block.tensor_flops += 2 * height * 8 * depth
 
 
 def transposed(matrix: Value) -> Value:
