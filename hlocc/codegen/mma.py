@@ -9,10 +9,11 @@ from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.staging import SQUARE_VALUES, to_tf32
 from hlocc.codegen.tile import Tile, points
 from hlocc.codegen.words import operand_list
-from hlocc.hardware.atoms import FRAGMENT_BYTES, FRAGMENT_WORDS, SQUARE
+from hlocc.hardware.atoms import FRAGMENT_BYTES, FRAGMENT_WORDS, HALF_F64, SQUARE
 from hlocc.index.digits import hardware_digits, register_digit
 from hlocc.index.expr import Expr, Level
 from hlocc.ir.dtypes import DType
+from hlocc.kernel.layouts import LOWER
 from hlocc.kernel.steps import Mma
 from hlocc.kernel.storage import Accumulator, SharedTile
 from hlocc.target import WARP_SIZE
@@ -60,6 +61,9 @@ def _load_square(k: Kernel, buffer: SharedBuffer, tile: SharedTile, first: Expr,
     """Four registers for the 16 rows from `first` on: the two halves of the side, for each half of k."""
     layout = tile.layout
     lane, half = hardware_digits(Level.THREAD, lane=WARP_SIZE)[0].expr, FRAGMENT_BYTES // 2 // buffer.dtype.bytes
+    if buffer.dtype is DType.F64:  # Two registers, for the halves of the side.
+        slot = layout.slot(first + LOWER.expr * 8 + lane // 4, lane % 4 + depth)
+        return list(load(k.indices, buffer, slot).values)
     if not layout.k_major and buffer.dtype is DType.F32:
         quarter = register_digit("quarter", 4).expr
         slot = layout.slot(first + quarter % 2 * 8 + lane // 4, quarter // 2 * half + lane % 4 + depth)
@@ -79,10 +83,18 @@ def _multiply_square(
     form: str, totals: Sequence[Value], rows: Sequence[Value], columns: Sequence[Value]
 ) -> list[Value]:
     """A square's eight accumulators, with the product of two loaded squares added."""
-    operands = ", ".join(operand_list(start, count) for start, count in ((0, 4), (8, 4), (12, 2), (4, 4)))
-    text = f"mma.sync.aligned.{form} {operands};"
     results = []
     for half in (0, 1):
-        arguments = [*totals[4 * half : 4 * half + 4], *rows, *columns[half::2]]
-        results += totals[0].builder.asm(text, [totals[0].dtype] * 4, *arguments, tied=4, ordered=True)
+        own, right = totals[4 * half : 4 * half + 4], columns[half::2]
+        if own[0].dtype is DType.F64 and own[0].builder.options.target.capability < 90:
+            results += _issue(HALF_F64, own[:2], rows[:1], right) + _issue(HALF_F64, own[2:], rows[1:], right)
+        else:
+            results += _issue(form, own, rows, right)
     return results
+
+
+def _issue(form: str, totals: Sequence[Value], left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
+    count = len(totals)
+    lists = (0, count), (2 * count, len(left)), (2 * count + len(left), len(right)), (count, count)
+    text = f"mma.sync.aligned.{form} {', '.join(operand_list(*each, braces=True) for each in lists)};"
+    return totals[0].builder.asm(text, [totals[0].dtype] * count, *totals, *left, *right, tied=count, ordered=True)

@@ -68,7 +68,7 @@ def _elements(value: Value, dtype: DType, count: int) -> list[Value]:
     return [value.builder.emit(f"extractelement {kind} {vector}, i32 {i}", dtype) for i in range(count)]
 
 
-def operand_list(start: int, count: int) -> str:
-    """Operands of inline PTX, in braces if they are several."""
+def operand_list(start: int, count: int, *, braces: bool = False) -> str:
+    """Operands of inline PTX. One alone has no braces unless they are asked for."""
     names = ", ".join(f"${i}" for i in range(start, start + count))
-    return names if count == 1 else f"{{{names}}}"
+    return names if count == 1 and not braces else f"{{{names}}}"

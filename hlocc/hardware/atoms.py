@@ -35,9 +35,11 @@ MMA = MatrixAtom(
         DType.F16: "m16n8k16.row.col.f32.f16.f16.f32",
         DType.F32: "m16n8k8.row.col.f32.tf32.tf32.f32",
         DType.S8: "m16n8k32.row.col.s32.s8.s8.s32",
+        DType.F64: "m16n8k4.row.col.f64.f64.f64.f64",
     },
-    transposes=(2, 4),
+    transposes=(2, 4, 8),
 )
+HALF_F64 = "m8n8k4.row.col.f64.f64.f64.f64"  # Before sm_90, f64 takes two of these.
 WGMMA = MatrixAtom(
     "wgmma",
     WARPGROUP_SIZE,
@@ -58,6 +60,16 @@ WGMMA = MatrixAtom(
 def matrix_atoms(target: Target) -> tuple[MatrixAtom, ...]:
     """The fastest first."""
     return (WGMMA, MMA) if target.has_wgmma else (MMA,)
+
+
+def total_type(dtype: DType) -> DType:
+    """What products of that type are added up in."""
+    return DType.S32 if dtype.is_integer else DType.F64 if dtype is DType.F64 else DType.F32
+
+
+def tensor_rate(dtype: DType, target: Target) -> float:
+    """Flops in a microsecond."""
+    return target.f64_flops_per_us if dtype is DType.F64 else target.tensor_flops_per_us * 2 / dtype.bytes
 
 
 @frozen(eq=False)

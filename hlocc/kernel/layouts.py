@@ -51,8 +51,9 @@ class TileLayout:
     def swizzle(self) -> tuple[int, int]:
         """A shift and a mask: a byte address `a` becomes `a ^ (a >> shift & mask)`."""
         width = self.panel_width * self.dtype.bytes
-        # TF32 has no transposing ldmatrix. Its plain loads take 32 bytes from each of four rows.
-        return (2, width - 32) if self.dtype.bytes == 4 and not self.k_major else (3, width - 16)
+        # TF32 has no transposing ldmatrix, and f64 none at all. Plain loads take 32 bytes from each of four rows.
+        is_plain = self.dtype.bytes == 8 or (self.dtype.bytes == 4 and not self.k_major)
+        return (2, width - 32) if is_plain else (3, width - 16)
 
 
 @frozen

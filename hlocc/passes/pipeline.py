@@ -7,6 +7,7 @@ from hlocc.passes.attention import ATTENTION
 from hlocc.passes.collectives.combining import COMBINE_COLLECTIVES
 from hlocc.passes.collectives.overlap import OVERLAP_COLLECTIVES
 from hlocc.passes.collectives.primitives import FIT_COLLECTIVES
+from hlocc.passes.complex_dots import COMPLEX_DOTS
 from hlocc.passes.convolutions.rewrite import CONVOLUTIONS
 from hlocc.passes.cse import CSE
 from hlocc.passes.dce import DCE
@@ -51,6 +52,7 @@ OPTIMISING: tuple[Pass, ...] = (
     ATTENTION,
     BF16_PIECES,
     CALL_CUBLAS,
+    COMPLEX_DOTS,
     CONVOLUTIONS,
     K_MINOR,
     *FUSING,

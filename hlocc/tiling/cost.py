@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hlocc.hardware.atoms import MMA, SQUARE
+from hlocc.hardware.atoms import MMA, SQUARE, tensor_rate
 from hlocc.index.digits import ceil_div, vector_run
 from hlocc.index.expr import Expr, Level, Quotient, Remainder, guards_of, step_of, unguarded
 from hlocc.index.folds import FOLDS
@@ -251,6 +251,7 @@ def _product_registers(tiling: Tiling) -> int:
     if tiling.tiles.is_persistent or (tiling.tiles.by_tma and tiling.tiles.threads > WARPGROUP_SIZE):
         return MAX_THREAD_REGISTERS
     operands = tiling.accumulator_registers // 2 if tiling.problem.span or tiling.tiles.atom is MMA else 0
+    operands //= tiling.problem.products[0].words  # A square of f64 takes no more than another.
     operands += tiling.tiles.k // 2 if tiling.raw else 0
     return BASE_REGISTERS + tiling.accumulator_registers + operands + tiling.staging_registers
 
@@ -317,7 +318,8 @@ def _multiplying_time(tiling: Tiling, target: Target) -> float:
         columns, dtype = tiling.accumulated(product.n), product.right.dtype
         depth_bytes = tiling.runs(product) * tiling.depth_trips(product) * tiling.depth(product) * dtype.bytes
         depth_bytes *= product.pieces
-        tensor_us += tiles.m * columns * depth_bytes * target.multiprocessors / target.tensor_flops_per_us
+        flops = 2 * tiles.m * columns * depth_bytes // dtype.bytes
+        tensor_us += flops * target.multiprocessors / tensor_rate(dtype, target)
         if raw := tiling.raw:
             rows, others = (tiles.n, tiles.m) if tiles.is_turned else (tiles.m, tiles.n)
             shared_bytes += 2 * raw.feed.bytes(rows * depth_bytes // dtype.bytes)
@@ -328,7 +330,7 @@ def _multiplying_time(tiling: Tiling, target: Target) -> float:
         left_uses = left_reads + (not product.shares_left) if product.left else 0  # Each tile is also written once.
         shared_bytes += (tiles.m * left_uses + columns * (right_reads + (not product.shares_right))) * depth_bytes
     if tiles.atom is MMA:
-        tensor_us /= MMA_SHARE if target.has_wgmma else 1
+        tensor_us /= MMA_SHARE if target.has_wgmma and dtype is not DType.F64 else 1
     elif not tiles.by_tma:
         tensor_us /= UNFED_SHARE
     return max(tensor_us, shared_bytes / SHARED_BYTES_PER_US)

@@ -38,6 +38,8 @@ def tensor_type(region: Region, node: Instruction, options: Options) -> DType | 
     assert isinstance(record, Dot | Convolution)
     if piece_count(node) > 1:
         return DType.BF16
+    if result is DType.F64 and operand.is_float and record.algorithm in ("", "unset", "dot_f64_f64_f64"):
+        return DType.F64
     if result.bits > 32:
         return None
     if operand.is_integer and result.is_integer:

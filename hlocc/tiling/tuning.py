@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction, post_order
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.text.attributes import write_attributes
@@ -41,7 +42,8 @@ def fusion_key(fusion: Instruction, options: Options) -> str:
         if node.op not in (Op.PARAMETER, Op.CONSTANT):
             yield from sorted(f"{key}={text}" for key, text in write_attributes(node.op, node.attrs))
         if node.op.kind is Kind.CONTRACTION:
-            yield tensor_type(region, node, options) or "full"
+            dtype = tensor_type(region, node, options)
+            yield "full" if dtype in (None, DType.F64) else dtype
 
     text = "\n".join(" ".join(map(str, words(node))) for node in nodes)
     return hashlib.sha256(text.encode()).hexdigest()[:KEY_DIGITS]

@@ -7,8 +7,8 @@ import numpy as np
 
 from hlocc.compiler import Compilation
 from hlocc.diagnostics import DeviceError
+from hlocc.hardware.atoms import tensor_rate
 from hlocc.ir.attrs import Array
-from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.printer import format_module
@@ -106,4 +106,4 @@ def _peak(node: Instruction, options: Options) -> float:
     products = contractions(node) if node.op is Op.FUSION else []
     dtype = tensor_type(Region.of_fusion(node), products[0], options) if products else None
     target = options.target
-    return target.tensor_flops_per_us * DType.BF16.bytes / dtype.bytes if dtype else target.scalar_flops_per_us
+    return tensor_rate(dtype, target) if dtype else target.scalar_flops_per_us

@@ -44,7 +44,7 @@ class Tolerance:
 def uses_tensor_cores(executable: Executable) -> bool:
     gemms = (thunk for thunk in walk(executable.thunks) if isinstance(thunk, Gemm))
     in_a_library = any(gemm.tf32 or gemm.a.spec.dtype.bits < 32 for gemm in gemms)
-    return in_a_library or re.search(r"mma(\.sync|_async)\.", executable.ptx) is not None
+    return in_a_library or re.search(r"mma(\.sync|_async)\.(?!\S*f64)", executable.ptx) is not None
 
 
 def uses_tf32(executable: Executable) -> bool:

@@ -91,7 +91,7 @@ def default_tolerance(module: Module, options: Options) -> float:
     """For `deviation`. It follows the narrowest float that the module computes in, 16 bits at the least."""
     nodes = [node for computation in module.computations for node in computation.instructions]
     types = {array.dtype.real for node in nodes for array in node.shape.arrays() if array.dtype.real.is_float}
-    if options.tf32 and any(node.op.kind is Kind.CONTRACTION and node.shape.dtype is DType.F32 for node in nodes):
+    if options.tf32 and any(x.op.kind is Kind.CONTRACTION and x.shape.dtype.real is DType.F32 for x in nodes):
         types.add(DType.F16)  # TF32 has its precision.
     types = {dtype if dtype.bits >= 16 else DType.BF16 for dtype in types}
     bounds = (SUM_TOLERANCES.get(dtype) or ROUNDINGS * epsilon(dtype) for dtype in types)

@@ -40,8 +40,8 @@ def test_any_shape_runs_on_tensor_cores(dtype, m, k, n):
 @pytest.mark.parametrize(
     ("dtype", "more", "options"),
     [
-        ("f64", "", {}),
-        ("c64", "", {}),
+        ("c64", "", {"tf32": False}),
+        ("c64", ", operand_precision={highest,highest}", {}),
         ("f32", ", operand_precision={highest,highest}", {}),
         ("f32", ", algorithm=dot_f32_f32_f32", {}),
         ("f32", "", {"tf32": False}),

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from hlocc.hardware.atoms import CP_ASYNC, FRAGMENT_BYTES, TMA
+from hlocc.hardware.atoms import CP_ASYNC, FRAGMENT_BYTES, TMA, total_type
 from hlocc.index.digits import ceil_div, loop_digit, register_digit
 from hlocc.index.expr import ZERO, Digit, Expr, Within, digits_of
 from hlocc.index.moves import Access
@@ -62,8 +62,7 @@ class Multiplier:
     def accumulator(self, held: Held) -> Accumulator:
         layout, dtype = self.places.layout(held.size), self.shapes[held].right.dtype
         width = self.tiling.instruction_columns(layout.columns, dtype)
-        total_type = DType.S32 if dtype.is_integer else DType.F32
-        return Accumulator(held.matmul.node.name, total_type, layout, self.tiles.atom, width)
+        return Accumulator(held.matmul.node.name, total_type(dtype), layout, self.tiles.atom, width)
 
     def multiply(self, products: Iterable[Held]) -> Steps:
         """For products of staged operands. Those with the same k share a loop."""

@@ -81,8 +81,9 @@ def problem_of(outline: Outline, options: Options) -> Problem:
         matmul, level = held.matmul, outline.levels[held.matmul.node] - 1
         dtype = tensor_type(region, matmul.node, options)
         assert dtype
-        if level and (dtype.bytes == 1 or not dtype.is_float):
-            raise Refusal(f"'{matmul.node.name}' is in 8 bits, which do not lie as the product before it leaves them")
+        if level and dtype.bits in (8, 64):
+            bits = f"{dtype.bits} bits, which do not lie as the product before it leaves them"
+            raise Refusal(f"'{matmul.node.name}' is in {bits}")
         left, right = matmul.left(ZERO, ZERO, ZERO).node, matmul.right(ZERO, ZERO, ZERO).node
         run = (span or (None if outline.is_local else mixing.run)) if held.is_lead else None
         shapes.append(

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hlocc.hardware.atoms import WIDEST_TILE
+from hlocc.hardware.atoms import WIDEST_TILE, tensor_rate, total_type
 from hlocc.index.digits import ceil_div
 from hlocc.index.folds import Matmul
 from hlocc.ir import build
@@ -78,18 +78,20 @@ def best_split(problem: Problem, target: Target, is_launch_free: bool = False) -
     k, results = product.k or 0, problem.batch * problem.m * problem.n
     least = [feed.raw.feed if feed.raw else feed for feed in problem.feeds]
     operand_bytes = sum(feed.bytes(problem.batch * side * k) for feed, side in zip(least, (problem.m, problem.n)))
-    tensor_us = results * k * product.right.dtype.bytes / target.tensor_flops_per_us
+    tensor_us = 2 * results * k / tensor_rate(product.right.dtype, target)
+    partial = total_type(product.right.dtype).bytes
     best = 1, best_tiles(problem, target)[1]
     if results >= LARGEST_TILE * target.multiprocessors:
         return best  # Little would be gained, and the parts would take much memory.
     for parts in (2**i for i in range(1, (k // SHORTEST_PART).bit_length())):
-        partial_bytes = parts * results * PARTIAL.bytes
+        partial_bytes = parts * results * partial
         least_us = ideal_us(operand_bytes + partial_bytes, tensor_us, target) + partial_bytes / target.bytes_per_us
         if least_us + (0 if is_launch_free else LAUNCH_US) >= best[1]:
             break
         shorter = replace(product, k=ceil_div(k, parts))
-        split = replace(problem, batch=problem.batch * parts, products=(shorter,), results=((None, PARTIAL.bytes),))
-        us = best_tiles(split, target)[1] + _sum_us(parts, results, target) - (LAUNCH_US if is_launch_free else 0)
+        split = replace(problem, batch=problem.batch * parts, products=(shorter,), results=((None, partial),))
+        us = best_tiles(split, target)[1] + _sum_us(parts, results * product.words, target)
+        us -= LAUNCH_US if is_launch_free else 0
         best = min(best, (parts, us), key=lambda choice: choice[1])
     return best
 

@@ -5,7 +5,7 @@ from functools import cache, cached_property
 from itertools import pairwise
 from typing import Literal
 
-from hlocc.hardware.atoms import FRAGMENT_BYTES, SQUARE, MatrixAtom
+from hlocc.hardware.atoms import FRAGMENT_BYTES, SQUARE, MatrixAtom, total_type
 from hlocc.index.digits import ceil_div, power_of_two_above
 from hlocc.ir.dtypes import DType
 from hlocc.kernel.storage import VECTOR_BYTES
@@ -86,6 +86,11 @@ class ProductShape:
     def __str__(self) -> str:
         sizes = "".join(f"{name}{size} " for name, size in (("n", self.n), ("k", self.k)) if size)
         return f"{self.right.dtype.spelling} {sizes}{self.left or 'held'} {self.right}"
+
+    @property
+    def words(self) -> int:
+        """Registers for each element of its accumulator."""
+        return total_type(self.right.dtype).bytes // 4
 
 
 @frozen
@@ -276,7 +281,7 @@ class Tiling:
         """At the worst time. Those of a chain are free again two products on."""
         by_level = [0] * (2 + max(product.level for product in self.problem.products))
         for product in self.problem.products:
-            by_level[product.level] += self.tiles.m * self.accumulated(product.n) // self.tiles.threads
+            by_level[product.level] += self.tiles.m * self.accumulated(product.n) // self.tiles.threads * product.words
         return max(a + b for a, b in pairwise(by_level))
 
     @cached_property

@@ -41,7 +41,7 @@ def find_raw(region: Region, matmul: Matmul, feed: Feed) -> Raw | None:
     """For the left operand. `region` is its prologue."""
     if feed.direct:
         return Raw(feed, is_operand=True) if feed.dtype is DType.F32 and not feed.k_major else None
-    if feed.dtype.bytes == 1 or any(node.op.kind in FOLDS for node in region.nodes):
+    if feed.dtype.bytes in (1, 8) or any(node.op.kind in FOLDS for node in region.nodes):
         return None
     batch, row, position = hardware_digits(Level.BLOCK, batch=matmul.batch, row=matmul.m, position=matmul.k)
     loads = loads_of(region, matmul.left(batch.expr, row.expr, position.expr))
