@@ -301,7 +301,7 @@ class Builder:
         """For as long as the test passes. It is emitted twice, so that a trip takes one branch, at its end."""
         with self._scope():
             going = self.variable(test())
-        with self.when(going.value), self._repeat_at_least_once(going):
+        with self.when(going.value), self.repeat_at_least_once(going):
             with self._scope():
                 body()
             going.value = test()
@@ -313,7 +313,7 @@ class Builder:
         self.scopes.pop()
 
     @contextmanager
-    def _repeat_at_least_once(self, going: Variable) -> Iterator[None]:
+    def repeat_at_least_once(self, going: Variable) -> Iterator[None]:
         head, after = self.fresh("b"), self.fresh("b")
         self._lines += [f"  br label %{head}", f"{head}:"]
         self.scopes.append({})
@@ -329,7 +329,7 @@ class Builder:
                 yield self.constant(0, DType.S32)
             return
         # A test at the bottom is cheaper. Behind a test at the top, though, it makes some products spill.
-        repeat = self._repeat_at_least_once if isinstance(count, int) and count > 0 else self.repeat_while
+        repeat = self.repeat_at_least_once if isinstance(count, int) and count > 0 else self.repeat_while
         if isinstance(count, int):
             count = self.constant(count, DType.S32 if count < 2**31 else DType.S64)
         counter, going = self.variable(count.like(0)), self.variable(count > 0)

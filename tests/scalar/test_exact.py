@@ -215,3 +215,28 @@ def test_remainder_beside_multiples_of_the_divisor(dtype):
     multiples = (quotients * divisors).astype(dtype.numpy)
     dividends = np.concatenate([np.nextafter(multiples, 0), multiples, -np.nextafter(multiples, np.inf)])
     check([instruction(Op.REMAINDER, [dtype] * 2)], [dividends, np.tile(divisors, 3)])
+
+
+@pytest.mark.parametrize("dtype", [DType.F32, DType.F64], ids=str)
+@pytest.mark.parametrize("divisor", [20.8, -3.0, 1e-29, 1e-37, 4e-45, 9e29, 3e38, 0.0, np.inf, np.nan])
+def test_a_remainder_by_a_constant_is_exact(dtype, divisor):
+    """Also just beside whole multiples, where a rough quotient is on the wrong side."""
+    y, node = dtype.numpy.type(divisor), instruction(Op.REMAINDER, [dtype] * 2)
+    with np.errstate(all="ignore"):
+        multiples = (np.round(1.07 ** np.arange(400)) * y).astype(dtype.numpy)
+        x = np.concatenate(
+            [*operands(dtype, 1), multiples, np.nextafter(multiples, 0), -np.nextafter(multiples, np.inf)]
+        )
+        want = np.fmod(x, y)
+    (got,) = run(lambda x: [elementwise(node, [x, x.like(y)])], x, perturbed=True)
+    assert_same(got, want, "remainder", x)
+
+
+@pytest.mark.parametrize("dtype", [DType.F32, DType.F64], ids=str)
+def test_a_remainder_is_exact_between_any_two_exponents(dtype):
+    generator, node = np.random.default_rng(0), instruction(Op.REMAINDER, [dtype] * 2)
+    bits = generator.integers(0, 2 ** (dtype.bits - 1), (2, 8192)) >> generator.choice([0, 0, 6, 9, 20], (2, 8192))
+    x, y = bits.astype(f"u{dtype.bytes}").view(dtype.numpy)
+    (got,) = run(lambda x, y: [elementwise(node, [x, y])], x, y, perturbed=True)
+    with np.errstate(all="ignore"):
+        assert_same(got, np.fmod(x, y), "remainder", x, y)

@@ -1,9 +1,6 @@
 """Signs, rounding, remainders and roots, in f32 and f64."""
 
-import math
-
 from hlocc.codegen.builder import Value
-from hlocc.codegen.scalar import integers
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.scalar.floats import (
     absolute,
@@ -11,15 +8,18 @@ from hlocc.codegen.scalar.floats import (
     copysign,
     fma,
     format_of,
+    intrinsic,
     is_finite,
-    ldexp,
     power_of_two,
     reciprocal,
     split,
     sqrt,
+    to_bits,
     trunc,
 )
 from hlocc.ir.dtypes import DType
+
+SPARE_BITS = 4  # Of a quotient in a remainder, which keep its error under a half.
 
 
 def sign(x: Value) -> Value:
@@ -32,27 +32,28 @@ def round_half_away(x: Value) -> Value:
 
 
 def remainder(x: Value, y: Value) -> Value:
-    """C's fmod, exactly: long division in which each digit is a quotient small enough for a float to hold."""
-    builder, dividend, divisor = x.builder, absolute(x), absolute(y)
-    digit_bits = format_of(x.dtype).mantissa_bits - 2
-    defined = is_finite(x) & (divisor > 0)
-    # Most quotients have one digit and skip the loop. The factor keeps the estimate from ever being too low.
-    estimate = dividend * ((1 + 2.0 ** (1 - digit_bits)) / divisor)
-    is_short = (dividend >= divisor) & (estimate < 2.0 ** (digit_bits - 3))
-    first = is_short.select(_left_over(dividend, divisor, estimate), dividend)
-    rest, going = builder.variable(first), builder.variable(defined & (first >= divisor))
-    with builder.repeat_while(going):
-        (mantissa, exponent), (_, reached) = split(divisor), split(rest.value)
-        multiple = ldexp(mantissa, integers.maximum(exponent, reached - digit_bits))
-        rest.value = _left_over(rest.value, multiple, rest.value / multiple)
-        going.value = rest.value >= divisor
-    return defined.select(copysign(rest.value, x), math.nan)
+    """C's fmod, exactly: long division whose digits are so short that a rough quotient leaves an exact rest."""
+    builder, dividend, divisor, form = x.builder, absolute(x), absolute(y), format_of(x.dtype)
+    unit = split(divisor)[0] * 2.0 ** (SPARE_BITS - form.mantissa_bits)
+    exponent_mask = (1 << form.exponent_bits) - 1 << form.mantissa_bits
+    # An infinite dividend, a zero divisor or a NaN makes the rest a NaN, which ends the loop.
+    rest, going = builder.variable(dividend), builder.variable(~(dividend < divisor))
+    with builder.when(going.value), builder.repeat_at_least_once(going):
+        candidate = (to_bits(rest.value) & exponent_mask).bitcast(x.dtype) * unit
+        multiple = intrinsic("maximum", candidate, divisor)  # The divisor times a power of two.
+        rest.value = fma(-intrinsic("rint", _rough_quotient(rest.value, multiple, y)), multiple, rest.value)
+        going.value = absolute(rest.value) >= divisor
+    return copysign((rest.value < 0).select(rest.value + divisor, rest.value), x)
 
 
-def _left_over(dividend: Value, divisor: Value, quotient: Value) -> Value:
-    """The quotient's whole part may be too high by one."""
-    left = fma(-trunc(quotient), divisor, dividend)
-    return (left < 0).select(left + divisor, left)
+def _rough_quotient(rest: Value, multiple: Value, y: Value) -> Value:
+    """Within two ulps. A reciprocal will do where the divisor is known to be far from the ends of the range."""
+    if rest.dtype is not DType.F32:
+        return rest / multiple
+    (quotient,) = rest.builder.asm("div.full.f32 $0, $1, $2;", [rest.dtype], rest, multiple)
+    if not y.is_constant:
+        return quotient
+    return ((absolute(y) > 1e-30) & (absolute(y) < 1e30)).select(rest * reciprocal(multiple), quotient)
 
 
 def rsqrt(x: Value) -> Value:
