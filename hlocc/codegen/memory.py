@@ -1,6 +1,7 @@
 """Loads and stores of tiles, as wide as their indices can be proved to allow, and predicated where guards may fail."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from hlocc.codegen.builder import Builder, Value
@@ -122,22 +123,50 @@ def store_vector(condition: Condition, space: str, address: Address, values: Seq
         predicated(condition, f"{text}{operand_list(1, len(words))};", [], address.register, *words)
 
 
+def _groups(indices: Indices, offset: Expr, guards: Sequence[Within], dtype: DType) -> Iterable[list[Point]]:
+    """The points of an access, in groups that move together."""
+    digits, limit = registers([offset, *guards]), VECTOR_BYTES // dtype.bytes
+    along, width = vector_run(offset, guards, limit)
+    computed, _ = indices.split(offset, {})
+    wider = math.gcd(limit, *(scale for _, scale in computed.terms))
+    if wider > width and len(digits) > 1 and (groups := _across_digits(indices, offset, guards, wider)):
+        return groups
+    return vectors(digits, along, width)
+
+
+def _across_digits(indices: Indices, offset: Expr, guards: Sequence[Within], width: int) -> list[list[Point]]:
+    """Vectors that take in every point, as four rows of three elements make three vectors of four. Or else none."""
+    terms = [offset, *(guard.value for guard in guards)]
+    if registers(indices.split(term, {})[0] for term in terms):
+        return []
+
+    def mask(point: Point) -> list[int]:
+        """Points with equal masks pass and fail the guards together."""
+        parts = [(guard.size, *indices.split(guard.value, point)) for guard in guards]
+        return [constant // math.gcd(size, *(scale for _, scale in rest.terms)) for size, rest, constant in parts]
+
+    everything = points(registers(terms))
+    at = {indices.split(offset, point)[1]: point for point in everything}
+    starts = [start for start in at if start % width == 0 and all(start + i in at for i in range(width))]
+    groups = [[at[start + i] for i in range(width)] for start in starts]
+    if len(groups) * width < len(everything) or any(mask(x) != mask(first) for first, *rest in groups for x in rest):
+        return []
+    return groups
+
+
 def load(indices: Indices, buffer: Addressable, offset: Expr, guards: Sequence[Within] = ()) -> Tile[Value]:
     """Zero where a guard fails."""
-    dtype, digits = buffer.dtype, registers([offset, *guards])
-    along, width = vector_run(offset, guards, VECTOR_BYTES // dtype.bytes)
     loaded: dict[tuple[int, ...], Value] = {}
-    for group in vectors(digits, along, width):
+    for group in _groups(indices, offset, guards, buffer.dtype):
         condition, address = indices.holds(guards, group[0]), buffer.address(indices, offset, group[0])
-        values = load_vector(condition, buffer.space, address, dtype, width)
+        values = load_vector(condition, buffer.space, address, buffer.dtype, len(group))
         loaded.update(zip((tuple(point.values()) for point in group), values))
-    return Tile.of(digits, lambda point: loaded[tuple(point.values())])
+    return Tile.of(registers([offset, *guards]), lambda point: loaded[tuple(point.values())])
 
 
 def store(
     indices: Indices, buffer: Addressable, offset: Expr, tile: Tile[Value], guards: Sequence[Within] = ()
 ) -> None:
-    along, width = vector_run(offset, guards, VECTOR_BYTES // buffer.dtype.bytes)
-    for group in vectors(registers([offset, *guards]), along, width):
+    for group in _groups(indices, offset, guards, buffer.dtype):
         condition, address = indices.holds(guards, group[0]), buffer.address(indices, offset, group[0])
         store_vector(condition, buffer.space, address, [tile[point] for point in group])

@@ -42,6 +42,7 @@ from hlocc.tiling.trace import trace, written
 WIDE_THREADS = 512  # For long rows. More would leave a thread only 64 registers.
 HELD_ELEMENTS = 32  # Of a row, by one thread.
 SHORT_FOLD = 32  # One thread can fold fewer positions than this about as fast as several.
+TINY_ROW = 8
 
 
 @frozen
@@ -88,6 +89,8 @@ def _frame(
     if hero.op in (Op.REDUCE_WINDOW, Op.CONVOLUTION) and kept >= busy:
         return None
     vector = vector_width(region, pieces, _volume(hero))
+    if size < TINY_ROW and vector % size and not spread_again:
+        return None  # It would have a lane for each element or two, and all would repeat what follows the fold.
     # A part of a concatenation takes as many registers as the whole would.
     arrays = sum(node not in region and node.shape.size >= _volume(hero) // 4 for node in region.behind(folds))
     if size < SHORT_FOLD and not spread_again and not arrays and kept >= busy:

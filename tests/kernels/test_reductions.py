@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -27,7 +29,8 @@ def listed(numbers):
 @pytest.mark.parametrize(
     ("dims", "reduced", "kind"),
     [
-        ((37, 3), (1,), "row reduction"),
+        ((37, 3), (1,), "loop"),
+        ((37, 9), (1,), "row reduction"),
         ((37, 200), (1,), "row reduction"),
         ((3, 17001), (1,), "row reduction"),
         ((5, 7, 96), (0, 2), "row reduction"),
@@ -203,3 +206,51 @@ def test_a_column_output_waits_for_a_row_fold_of_the_array_that_it_overwrites():
         multiprocessors=1,
     )
     assert outcome.kinds == ["loop", "row and column reduction"]
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("f32", 3), ("bf16", 5), ("s8", 3), ("f64", 7)])
+def test_a_thread_folds_tiny_rows_alone_and_loads_them_as_vectors(dtype, length):
+    body = f"""x = {dtype}[2000,{length}] parameter(0)
+        zero = {dtype}[] constant(0)
+        ROOT r = {dtype}[2000] reduce(x, zero), dimensions={{1}}, to_apply=add_{dtype}"""
+    outcome = check(body, multiprocessors=1)
+    assert outcome.kinds == ["loop"]
+    assert set(re.findall(r"ld\.global\S*", outcome.ptx)) == {"ld.global.nc.v4.b32"}
+
+
+@pytest.mark.parametrize("padding", ["0_0x0_1", "2_2x0_0", "4_-4x1_0", "-1_1x0_0"])
+def test_vectors_across_tiny_rows_stop_at_the_padding(padding):
+    (low, high), (left, right) = (map(int, part.split("_")) for part in padding.split("x"))
+    rows = 2000 + low + high
+    body = f"""x = f32[2000,3] parameter(0)
+        one = f32[] constant(1)
+        p = f32[{rows},{3 + left + right}] pad(x, one), padding={padding}
+        ROOT r = f32[{rows}] reduce(p, one), dimensions={{1}}, to_apply=add_f32"""
+    check(body, multiprocessors=1)
+
+
+def test_differences_between_all_pairs_are_never_stored():
+    """Forces between points in a periodic box."""
+    body = """x = f32[96,3] parameter(0)
+        zero = f32[] constant(0)
+        side = f32[] constant(5)
+        sides = f32[96,96,3] broadcast(side), dimensions={}
+        zeros = f32[96,96,3] broadcast(zero), dimensions={}
+        a = f32[96,96,3] broadcast(x), dimensions={0,2}
+        b = f32[96,96,3] broadcast(x), dimensions={1,2}
+        apart = f32[96,96,3] subtract(a, b)
+        rest = f32[96,96,3] remainder(apart, sides)
+        wraps = pred[96,96,3] compare(rest, zeros), direction=LT
+        wrapped = f32[96,96,3] add(rest, sides)
+        d = f32[96,96,3] select(wraps, wrapped, rest)
+        squares = f32[96,96,3] multiply(d, d)
+        distance = f32[96,96] reduce(squares, zero), dimensions={2}, to_apply=add_f32
+        strength = f32[96,96,3] broadcast(distance), dimensions={0,1}
+        pull = f32[96,96,3] multiply(strength, d)
+        push = f32[96,96,3] negate(pull)
+        force = f32[96,96,3] select(wraps, pull, push)
+        down = f32[96,3] reduce(force, zero), dimensions={0}, to_apply=add_f32
+        across = f32[96,3] reduce(force, zero), dimensions={1}, to_apply=add_f32
+        ROOT t = (f32[96,3], f32[96,3]) tuple(down, across)"""
+    launches = check(body, multiprocessors=1, arch="sm_86").launches
+    assert max(shape.size for node in launches for shape in node.shape.arrays()) <= 96 * 96
