@@ -38,11 +38,11 @@ from hlocc.tiling.products.dataflow import Dataflow
 from hlocc.tiling.products.epilogues import from_accumulators, through_shared_memory
 from hlocc.tiling.products.masks import Masking, find_masking, lowest
 from hlocc.tiling.products.multiplier import Multiplier, in_pieces
+from hlocc.tiling.products.operands import sources_of
 from hlocc.tiling.products.outline import Outline
 from hlocc.tiling.products.places import Places
 from hlocc.tiling.products.problem import Tiling
 from hlocc.tiling.products.softmax import ScoreTile, is_sum, is_weight
-from hlocc.tiling.products.zeros import zeroing
 from hlocc.tiling.reducer import reduce_and_take
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Part
@@ -73,13 +73,12 @@ def plan_block(outline: Outline, tiling: Tiling, options: Options) -> Part:
 
 
 def _staged_reads(region: Region, stages: Iterable[Stage]) -> Iterator[Access]:
-    """A copy computes no select, but needs its bounds."""
+    """An asynchronous copy computes nothing but addresses and guards."""
     for stage in stages:
-        if stage.copy.is_asynchronous and (zeroed := zeroing(region, stage.value)):
-            yield zeroed[0]
-            yield from (Access(lookup.node, lookup.at) for margin in zeroed[1] for lookup in margin.lookups)
-        else:
-            yield stage.value
+        sources = sources_of(region, stage.value) if stage.copy.is_asynchronous else None
+        for source in sources or [stage.value]:
+            yield source
+            yield from (Access(lookup.node, lookup.at) for guard in source.guards for lookup in guard.lookups)
 
 
 def _title(outline: Outline) -> str:
