@@ -16,7 +16,7 @@ from hlocc.codegen.scalar.exponential import quick_exp
 from hlocc.codegen.shared import SharedAddresses
 from hlocc.codegen.tile import Tile, each, registers
 from hlocc.index.expr import Index, Level, Within, guards_of
-from hlocc.index.folds import FOLDS, Axis, fold_accesses, initial_values
+from hlocc.index.folds import FOLDS, Axis, SlidingAxis, fold_accesses, initial_values
 from hlocc.index.moves import Access, alternatives
 from hlocc.ir.attrs import Iota, TupleIndex
 from hlocc.ir.dtypes import DType
@@ -106,6 +106,16 @@ class Kernel:
     def accumulate(self, total: FoldRegisters, fold: Access, axis: Axis) -> None:
         """Fold in the positions that the thread holds."""
         accesses = fold_accesses(fold.node, fold.at, axis.position)
-        elements = [self.read(access.node, access.at) for access in accesses]
+        elements = [
+            self._from_run(access, axis)
+            if isinstance(axis, SlidingAxis) and axis.slides(fold.node, i)
+            else self.read(access.node, access.at)
+            for i, access in enumerate(accesses)
+        ]
         guards = tuple(dict.fromkeys(guard for access in accesses for guard in access.guards))
         total.absorb(axis.at_level(Level.REGISTER), elements, self.holds(guards))
+
+    def _from_run(self, element: Access, axis: SlidingAxis) -> Tile[Value]:
+        run = self.read(element.node, axis.covering(element).at)
+        digits = registers([*element.at, axis.in_run])
+        return Tile.of(digits, lambda point: run[{**point, axis.run: self.indices.split(axis.in_run, point)[1]}])

@@ -41,7 +41,7 @@ def folded_dims(node: Instruction) -> tuple[int, ...]:
         case Dot() as dot:
             return tuple(node.operands[0].shape.dims[d] for d in sorted(dot.lhs_contracting_dims))
         case Convolution():
-            return tuple(node.operands[1].shape.dims[d] for d in _folded_filter_dims(node))
+            return tuple(node.operands[1].shape.dims[d] for d in folded_filter_dims(node))
     raise AssertionError(f"{node} folds nothing")
 
 
@@ -53,12 +53,14 @@ def has_images_minor(node: Instruction) -> bool:
     """
     conv, (image, weights) = node.attrs_as(Convolution), node.operands
     labels = conv.dim_labels
-    if not labels.lhs[0] == labels.rhs[0] == image.shape.rank - 1 or weights.shape.dims[labels.rhs[1]] % TILE_DEPTH:
+    outputs, images = (weights.shape.dims[d] for d in labels.rhs[:2])
+    is_depthwise = outputs == conv.batch_group_count
+    if not labels.lhs[0] == labels.rhs[0] == image.shape.rank - 1 or images % TILE_DEPTH or is_depthwise:
         return False
     return any(dim != WindowDim(image.shape.dims[d]) for dim, d in zip(conv.window, labels.lhs[2:]))
 
 
-def _folded_filter_dims(node: Instruction) -> list[int]:
+def folded_filter_dims(node: Instruction) -> list[int]:
     """Most significant first."""
     _, input_, *taps = node.attrs_as(Convolution).dim_labels.rhs
     return [*sorted(taps), input_] if has_images_minor(node) else sorted([input_, *taps])
@@ -112,7 +114,7 @@ def _convolution_indices(node: Instruction, conv: Convolution, at: Index, inner:
     labels = conv.dim_labels
     image_dims, filter_dims = (operand.shape.dims for operand in node.operands)
     batch, feature, *place = (at[d] for d in labels.result)
-    tap = dict(zip(_folded_filter_dims(node), inner))
+    tap = dict(zip(folded_filter_dims(node), inner))
     features = filter_dims[labels.rhs[0]]
     batch += feature // (features // conv.batch_group_count) * node.shape.dims[labels.result[0]]
     channel = feature // (features // conv.feature_group_count) * filter_dims[labels.rhs[1]] + tap[labels.rhs[1]]
@@ -144,9 +146,34 @@ class Axis:
         return tuple(digit for digit in self.digits if digit.level is level and digit.size > 1)
 
 
+@frozen
+class SlidingAxis(Axis):
+    """The positions of a window, of which a thread takes several neighbours. It reads the run that they cover once."""
+
+    place: Expr
+    dimension: int  # Of the image, along which the run lies.
+    coordinate: Expr  # There, as the run's digit counts.
+    run: Digit
+    in_run: Expr  # Where a neighbour's tap is.
+
+    @property
+    def position(self) -> Expr:
+        return self.place
+
+    @staticmethod
+    def slides(node: Instruction, operand: int) -> bool:
+        return operand == 0 or node.op is Op.REDUCE_WINDOW
+
+    def covering(self, element: Access) -> Access:
+        return Access(element.node, (*element.at[: self.dimension], self.coordinate, *element.at[self.dimension + 1 :]))
+
+
 def fold_needs(fold: Access, axis: Axis) -> list[Access]:
     node, at, _ = fold
-    return fold_accesses(node, at, axis.position) + [Access(initial, ()) for initial in initial_values(node)]
+    accesses = fold_accesses(node, at, axis.position)
+    if isinstance(axis, SlidingAxis):
+        accesses = [axis.covering(x) if axis.slides(node, i) else x for i, x in enumerate(accesses)]
+    return accesses + [Access(initial, ()) for initial in initial_values(node)]
 
 
 def serial_axis(node: Instruction, at: Index, name: str) -> Axis:

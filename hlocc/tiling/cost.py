@@ -359,7 +359,7 @@ def _instructions(region: Region, part: Part) -> tuple[int, int, int]:
             if node.op.kind in FOLDS:
                 if node.op.kind is Kind.CONTRACTION and part.tiling:
                     continue
-                at = tuple([i for need in (access, *needs) for i in need.at])
+                at = (*at, part.window.position) if part.window else tuple([i for x in (access, *needs) for i in x.at])
             unrolled, repeats = extents(at)
             code = each * unrolled
         size += code

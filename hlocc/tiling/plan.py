@@ -27,6 +27,7 @@ from hlocc.tiling.scatters import plan_scatter, scatter_behind
 from hlocc.tiling.schedule import Part, Refusal, Schedule
 from hlocc.tiling.transposes import plan_transpose
 from hlocc.tiling.tuning import recorded_choice, with_tiling
+from hlocc.tiling.windows import plan_window
 
 MAX_BUFFERS = 4000  # A kernel's parameters may take 32,764 bytes.
 MAX_BLOCKS = MAX_GRID[0]
@@ -39,6 +40,7 @@ PLANNERS: tuple[Planner, ...] = (
     plan_scan,
     plan_products,
     plan_outer_product,
+    plan_window,
     plan_reduction,
     plan_transpose,
 )

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from functools import cached_property
 
+from hlocc.index.folds import Axis
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction
 from hlocc.kernel.allocate import SharedMemory, allocate
@@ -32,6 +33,7 @@ class Part:
     instructions: int = 0  # What each thread executes that `reads` does not show.
     resident: int | None = None  # If given, at most so many blocks are launched, and its steps loop over the rest.
     serial_us: float = 0  # Of updates that wait for each other, which `reads` does not show either.
+    window: Axis | None = None  # The positions of its one fold, if `reads` has only the run that they cover.
     skipped: float = 0  # The share of its loops' trips that a mask saves, as far as is known before it runs.
 
     @property

@@ -16,6 +16,7 @@ from hlocc.ir.shapes import Shape
 from hlocc.passes.convolutions.axes import absorbed, split, zero_padded
 
 ALIGNMENT = 8  # Of parts of a minor dimension, so that vectors stay whole.
+WORTH_EDGES = 8  # Fewer further parts are not worth the launches for the taps that meet padding.
 
 
 def split_convolution(
@@ -32,7 +33,10 @@ def split_convolution(
     whole = partial = _widened(node)
     if not has_images_minor(node):
         partial = _with_features_cut(partial, wanted)
-    partial, *rests = _with_window_cut(partial, wanted * whole.shape.size // partial.shape.size, multiplies_padding)
+    wanted_of_each = wanted * whole.shape.size // partial.shape.size
+    rests: list[Instruction] = []
+    if multiplies_padding or partial is whole or wanted_of_each > WORTH_EDGES:
+        partial, *rests = _with_window_cut(partial, wanted_of_each, multiplies_padding)
     if partial is whole:
         return split_by_features(node, wanted)
     return partial, _total([partial, *rests], node)

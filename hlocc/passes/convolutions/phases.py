@@ -13,7 +13,6 @@ from hlocc.ir import build
 from hlocc.ir.attrs import Convolution, WindowDim
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
-from hlocc.ir.ops import Op
 from hlocc.passes.convolutions.axes import absorbed, released, split, zero_padded
 from hlocc.support.frozen import frozen
 
@@ -80,8 +79,6 @@ def _continues(run: PhaseRun, phase: PhaseRun) -> bool:
 
 def by_phases(node: Instruction) -> Instruction | None:
     """It reorders the sums."""
-    if node.op is not Op.CONVOLUTION:
-        return None
     (image, weights), conv = node.operands, node.attrs_as(Convolution)
     phases = {d: Phases.of(dim) for d, dim in enumerate(conv.window) if dim.base_dilation > 1}
     if not phases or math.prod(each.convolutions for each in phases.values()) > MOST_CONVOLUTIONS:

@@ -38,6 +38,7 @@ SHORTEST_ROW_PART = 4096
 SHORTEST_COLUMN_PART = 32
 SHORTEST_PRODUCT_PART = 256
 COLUMN_TILE = 128  # Columns that one block takes.
+NEIGHBOURS = 4  # Windows that it takes in each, typically.
 
 
 def split_folds(module: Module, options: Options) -> Module:
@@ -164,7 +165,7 @@ def _parts_without_tensor_cores(node: Instruction, target: Target) -> int:
     short, long = sorted((matmul.m, matmul.n))
     blocks = matmul.batch * ceil_div(short, 64) * ceil_div(long, 32)
     if short == 1 and kept_minor_size(node) > 1 and node.op is Op.CONVOLUTION:
-        blocks = ceil_div(node.shape.size, COLUMN_TILE)
+        blocks = ceil_div(node.shape.size, COLUMN_TILE * NEIGHBOURS)
     elif short == 1 and kept_minor_size(node) == 1 and node.op is Op.DOT and node.shape.size >= target.multiprocessors:
         return 1  # A row reduction has a block for each result.
     if node.shape.dtype is DType.PRED or not _is_starved(node, blocks, target):

@@ -12,6 +12,7 @@ from dataclasses import replace
 from hlocc.hardware.atoms import WIDEST_TILE
 from hlocc.index.expr import ZERO
 from hlocc.index.folds import FOLDS, Matmul
+from hlocc.ir.attrs import Convolution
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind
@@ -28,6 +29,7 @@ from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Part, Refusal
 
 WORKS = (2, 8, 32)
+SMALL_GROUP = 16  # Its inputs times its outputs. Tiles would be mostly padding, so FMA is faster.
 CUTTING_INSTRUCTIONS = 3  # For each piece of an element.
 
 
@@ -35,7 +37,16 @@ def on_tensor_cores(region: Region, node: Instruction, options: Options) -> bool
     if node.op.kind is not Kind.CONTRACTION or tensor_type(region, node, options) is None:
         return False
     matmul = Matmul.of(node)
+    if _has_small_groups(node):
+        return False
     return min(matmul.m, matmul.n) > 1 and max(matmul.m, matmul.n) >= 8 and matmul.k >= 8
+
+
+def _has_small_groups(node: Instruction) -> bool:
+    if not isinstance(conv := node.attrs, Convolution) or conv.feature_group_count == 1:
+        return False
+    outputs, inputs = (node.operands[1].shape.dims[d] for d in conv.dim_labels.rhs[:2])
+    return outputs * inputs <= SMALL_GROUP * conv.feature_group_count
 
 
 def plan_products(region: Region, pieces: Sequence[Piece], options: Options) -> Part | None:
