@@ -6,6 +6,7 @@ from hlocc.codegen.builder import Value, llvm_type
 from hlocc.codegen.scalar import minifloats
 from hlocc.codegen.scalar.floats import absolute, copysign, format_of, is_nan, to_bits, trunc
 from hlocc.codegen.scalar.minifloats import is_minifloat
+from hlocc.codegen.scalar.pairs import pair_type
 from hlocc.ir.attrs import ReducePrecision
 from hlocc.ir.dtypes import DType, complex_type, integer_type
 
@@ -30,6 +31,9 @@ def convert(value: Value, dtype: DType) -> Value:
     source = value.dtype
     if source is dtype:
         return value
+    if source is DType.BF16 and value.lane:  # Left to itself, ptxas takes two instructions for the upper half.
+        word = value.builder.emit(f"bitcast {pair_type(value)} {value.lane.pair} to i32", DType.U32)
+        return convert((word & 0xFFFF0000 if value.lane.position else word << 16).bitcast(DType.F32), dtype)
     if source.is_float and source.bits < 32:
         return convert(minifloats.decode(value) if is_minifloat(source) else value.cast("fpext", DType.F32), dtype)
     if dtype.is_complex:
