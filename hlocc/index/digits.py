@@ -74,3 +74,9 @@ def ceil_div(dividend: int, divisor: int) -> int:
 def power_of_two_above(size: int) -> int:
     """The least power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()
+
+
+def divisors(size: int) -> list[int]:
+    """Rising."""
+    low = [n for n in range(1, math.isqrt(size) + 1) if size % n == 0]
+    return sorted({*low, *(size // n for n in low)})

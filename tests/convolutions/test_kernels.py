@@ -79,9 +79,9 @@ def filter_gradient(images, side, inputs, outputs):
 
 @pytest.mark.parametrize("images", [1, 2, 64])
 def test_a_filter_gradient_fills_the_gpu(images):
-    (tiling,) = tilings(Outcome(compiled(filter_gradient(images, 128, 64, 64), arch="sm_90a"), []))
-    assert tiling.blocks > 64
-    assert tiling.tiles.by_tma
+    (tiling,) = tilings(Outcome(compiled(filter_gradient(images, 112, 64, 64), arch="sm_90a"), []))
+    assert tiling.blocks >= (120 if images == 64 else 72)  # With fewer images, the cache is the limit.
+    assert tiling.tiles.by_tma or images < 64  # One pixel of many images is a box.
 
 
 @pytest.mark.parametrize(("images", "side"), [(1, 64), (64, 8)])

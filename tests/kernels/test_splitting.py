@@ -1,6 +1,6 @@
 import pytest
 
-from tests.kernels.harness import check
+from tests.kernels.harness import Outcome, check, compiled
 
 
 def split(body):
@@ -54,3 +54,12 @@ def test_convolutions_with_few_results(image, kernel, result, attributes, kind):
         w = f32[{kernel}] parameter(1)
         ROOT y = f32[{result}] convolution(x, w), window={{size=16x16 pad=1_1x1_1}}, {attributes}""")
     assert outcome.kinds[-2] == kind
+
+
+@pytest.mark.parametrize("k", [33 * 4096, 11 * 2**14])
+def test_the_parts_of_a_long_product_come_to_whole_waves(k):
+    body = f"""a = bf16[{k},384] parameter(0)
+        b = bf16[{k},256] parameter(1)
+        ROOT c = dot(a, b), lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}"""
+    (part,) = Outcome(compiled(body, arch="sm_90a"), []).schedules[0].parts
+    assert 0.95 * 132 <= part.tiling.blocks <= 132

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hlocc.index.digits import ceil_div
-from hlocc.index.folds import accumulator_types, has_images_minor
+from hlocc.index.digits import ceil_div, divisors
+from hlocc.index.folds import TILE_DEPTH, accumulator_types, has_images_minor
 from hlocc.ir import build
 from hlocc.ir.attrs import Convolution, Gather, WindowDim
 from hlocc.ir.dimensions import others
@@ -31,7 +31,9 @@ def split_convolution(
     if node.attrs_as(Convolution).feature_group_count > 1:
         return None
     whole = partial = _widened(node)
-    if not has_images_minor(node):
+    if multiplies_padding and (features := even_cuts(node).get(wanted)):
+        partial = _with_features_cut(partial, features)
+    elif not has_images_minor(node):
         partial = _with_features_cut(partial, wanted)
     wanted_of_each = wanted * whole.shape.size // partial.shape.size
     rests: list[Instruction] = []
@@ -40,6 +42,30 @@ def split_convolution(
     if partial is whole:
         return split_by_features(node, wanted)
     return partial, _total([partial, *rests], node)
+
+
+def even_cuts(node: Instruction) -> dict[int, int]:
+    """The counts of parts that leave nothing over on tensor cores, each with how many of them the features make."""
+    conv, (image, weights) = node.attrs_as(Convolution), node.operands
+    labels = conv.dim_labels
+    features = _units(image, labels.lhs[1])
+    if has_images_minor(node):
+        features = image.shape.dims[labels.lhs[1]] // TILE_DEPTH
+    taps = [_units(weights, axis) for axis in sorted(labels.rhs[2 + d] for d in _plain_dims(conv))]
+    rows = next((count for count in taps if count > 1), 1)
+    return {a * b: a for a in divisors(features) for b in divisors(rows)}
+
+
+def _units(x: Instruction, axis: int) -> int:
+    """Into how many equal parts at most the axis can be cut."""
+    length = x.shape.dims[axis]
+    if axis < x.shape.rank - 1:
+        return length
+    return 1 if length % ALIGNMENT else length // ALIGNMENT
+
+
+def _plain_dims(conv: Convolution) -> list[int]:
+    return [d for d, dim in enumerate(conv.window) if dim.base_dilation == 1 and not dim.reversed]
 
 
 def split_by_features(node: Instruction, wanted: int) -> tuple[Instruction, Instruction] | None:
@@ -96,8 +122,7 @@ def _with_window_cut(node: Instruction, wanted: int, multiplies_padding: bool) -
     """And convolutions with the taps that are left over: zeros to fill a last part could meet an infinite element."""
     conv, (image, weights) = node.attrs_as(Convolution), node.operands
     labels = conv.dim_labels
-    plain = [d for d, dim in enumerate(conv.window) if dim.base_dilation == 1 and not dim.reversed]
-    d = max(plain, key=lambda d: (min(conv.window[d].size, wanted), -labels.rhs[2 + d]), default=None)
+    d = max(_plain_dims(conv), key=lambda d: (min(conv.window[d].size, wanted), -labels.rhs[2 + d]), default=None)
     if d is None:
         return [node]
     dim, image_axis, filter_axis = conv.window[d], labels.lhs[2 + d], labels.rhs[2 + d]

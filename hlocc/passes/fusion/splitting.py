@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from itertools import groupby
 
-from hlocc.index.digits import ceil_div, power_of_two_above
+from hlocc.index.digits import ceil_div, divisors, power_of_two_above
 from hlocc.index.folds import (
     Matmul,
     accumulator_types,
@@ -23,7 +23,7 @@ from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import reducer_op
 from hlocc.ir.rewrite import map_computations, rebuild, runs_launches
 from hlocc.options import Options
-from hlocc.passes.convolutions.parts import split_by_features, split_convolution
+from hlocc.passes.convolutions.parts import even_cuts, split_by_features, split_convolution
 from hlocc.passes.fusion.groups import is_fusable
 from hlocc.passes.manager import Pass, note_fired
 from hlocc.support.memo import memo
@@ -135,10 +135,17 @@ def split_product(node: Instruction, options: Options, is_launch_free: bool) -> 
     if timed := as_timed(node, options):
         return None if timed is node else timed
     if problem := lone_problem(node, options):
-        parts, _ = best_split(problem, options.target, is_launch_free)
+        parts, _ = best_split(problem, options.target, is_launch_free, _even_counts(node))
     else:
         parts = _parts_without_tensor_cores(node, options.target)
     return found[1] if parts > 1 and (found := _split(node, parts, options)) else None
+
+
+def _even_counts(node: Instruction) -> tuple[int, ...]:
+    if node.op is Op.CONVOLUTION:
+        return tuple(sorted(even_cuts(node)))
+    longest = max(folded_dims(node))
+    return tuple(n for n in divisors(longest // math.gcd(longest, 8)) if longest >= 8 * n)
 
 
 def as_timed(node: Instruction, options: Options) -> Instruction | None:

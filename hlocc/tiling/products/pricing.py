@@ -23,6 +23,7 @@ from hlocc.tiling.products.tiles import HEIGHTS, best_tiles
 from hlocc.tiling.region import Region, pieces_of
 
 SHORTEST_PART = 128  # Of k.
+USUAL_TILES = (128, 256), (128, 192), (128, 128), (64, 64)
 LONGEST_PROLOGUE = 24  # Instructions.
 PARTIAL = DType.F32
 LARGEST_TILE = HEIGHTS[0] * WIDEST_TILE
@@ -72,8 +73,13 @@ def product_us(node: Instruction, options: Options) -> float:
 
 
 @memo
-def best_split(problem: Problem, target: Target, is_launch_free: bool = False) -> tuple[int, float]:
-    """Into how many parts k is best cut, and the time that it then takes, with the launch that adds them up."""
+def best_split(
+    problem: Problem, target: Target, is_launch_free: bool = False, even: tuple[int, ...] = ()
+) -> tuple[int, float]:
+    """Into how many parts k is best cut, and the time that it then takes, with the launch that adds them up.
+
+    `even` has the counts that leave nothing over, rising.
+    """
     (product,) = problem.products
     k, results = product.k or 0, problem.batch * problem.m * problem.n
     least = [feed.raw.feed if feed.raw else feed for feed in problem.feeds]
@@ -83,7 +89,7 @@ def best_split(problem: Problem, target: Target, is_launch_free: bool = False) -
     best = 1, best_tiles(problem, target)[1]
     if results >= LARGEST_TILE * target.multiprocessors:
         return best  # Little would be gained, and the parts would take much memory.
-    for parts in (2**i for i in range(1, (k // SHORTEST_PART).bit_length())):
+    for parts in _part_counts(problem, k // SHORTEST_PART, even, target):
         partial_bytes = parts * results * partial
         least_us = ideal_us(operand_bytes + partial_bytes, tensor_us, target) + partial_bytes / target.bytes_per_us
         if least_us + (0 if is_launch_free else LAUNCH_US) >= best[1]:
@@ -94,6 +100,20 @@ def best_split(problem: Problem, target: Target, is_launch_free: bool = False) -
         us -= LAUNCH_US if is_launch_free else 0
         best = min(best, (parts, us), key=lambda choice: choice[1])
     return best
+
+
+def _part_counts(problem: Problem, most: int, even: tuple[int, ...], target: Target) -> list[int]:
+    """Powers of two, or the even counts nearest to them, and those with which usual tiles come to whole waves."""
+    even = tuple(n for n in even if 1 < n <= most)
+    counts = set()
+    for wanted in (2**i for i in range(1, most.bit_length())):
+        near = [n for n in even if wanted // 2 <= n <= 2 * wanted]
+        counts.add(min(near, key=lambda n: abs(n - wanted), default=wanted))
+    for rows, columns in USUAL_TILES:
+        tiles = problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
+        for waves in (1, 2):
+            counts.update([n for n in even if n * tiles <= waves * target.multiprocessors][-1:])
+    return sorted(counts)
 
 
 @memo
