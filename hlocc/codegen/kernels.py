@@ -111,5 +111,5 @@ def _more_frames(count: int) -> Iterator[None]:
 
 
 def _tensor_view(region: Region, view: View, rounds: bool) -> TensorView:
-    read, width = region.inputs.index(view.node), view.node.shape.dtype.bytes
-    return TensorView(read, width, view.start, view.dims, view.strides, view.box, rounds)
+    buffer = region.inputs.index(view.node) if view.output is None else len(region.inputs) + view.output
+    return TensorView(buffer, view.node.shape.dtype.bytes, view.start, view.dims, view.strides, view.box, rounds)

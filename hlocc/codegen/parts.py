@@ -11,7 +11,7 @@ from hlocc.codegen.prologue import await_earlier_kernel, prefetch_tensor_maps, p
 from hlocc.codegen.steps import StepEmitter
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
-from hlocc.kernel.steps import Accumulate, Barrier, Custom, Fetch, InitRing, ProxyFence, Stage, steps_of
+from hlocc.kernel.steps import Accumulate, Barrier, Custom, Fetch, InitRing, ProxyFence, Stage, WriteBoxes, steps_of
 from hlocc.kernel.verifier import verify
 from hlocc.support.frozen import frozen
 from hlocc.tiling.overwrite import can_share_buffer
@@ -58,6 +58,7 @@ def _emit_part(kernel: Kernel, part: Part) -> None:
     emitter, builder, maps = StepEmitter(kernel, part.lowered), kernel.builder, kernel.tensor_maps
     setup = list(takewhile(lambda step: isinstance(step, InitRing | ProxyFence | Barrier), part.lowered))
     views = dict.fromkeys((box.view, stage.rounds) for stage in steps_of(Stage, part.lowered) for box in stage.boxes)
+    views |= dict.fromkeys((write.box.view, False) for write in steps_of(WriteBoxes, part.lowered))
     prefetch_tensor_maps(builder, [maps.setdefault(view, len(maps)) for view in views])
     emitter.emit(setup)
     if builder.options.kernels_overlap:

@@ -1,9 +1,10 @@
-"""The ways into shared memory: one function for each copy atom."""
+"""The ways into shared memory: one function for each copy atom. And the way out by TMA."""
 
 from hlocc.codegen.builder import Value
 from hlocc.codegen.indices import choose
 from hlocc.codegen.kernel import Kernel
 from hlocc.codegen.memory import Address, load, predicated, store, vectors
+from hlocc.codegen.roles import thread_index
 from hlocc.codegen.scalar.convert import convert
 from hlocc.codegen.tile import Tile, each, points, registers
 from hlocc.codegen.words import operand_list, to_words
@@ -11,7 +12,8 @@ from hlocc.hardware.atoms import CP_ASYNC, STMATRIX, STORE, TMA
 from hlocc.index.digits import vector_run
 from hlocc.index.moves import Access
 from hlocc.ir.dtypes import DType
-from hlocc.kernel.steps import Stage
+from hlocc.kernel.steps import Stage, View, WriteBoxes
+from hlocc.target import WARPGROUP_SIZE
 
 SQUARE_VALUES = 8  # What a thread holds of a square of 16 by 16.
 
@@ -56,10 +58,12 @@ def _store_matrices(k: Kernel, stage: Stage) -> None:
     opcode = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * stage.transposed}.shared.b16"
     places = points(stage.layout.digits)
     for start in range(0, len(places), SQUARE_VALUES):
+        if (is_wanted := k.indices.holds(stage.guards, places[start])) is False:
+            continue
         words = to_words([values[point] for point in places[start : start + SQUARE_VALUES]])
         address = buffer.address(k.indices, stage.slot, places[start])
         text = f"{opcode} {address.text(0)}, {operand_list(1, len(words))};"
-        predicated(k.indices.holds(stage.guards, places[start]), text, [], address.register, *words)
+        predicated(is_wanted, text, [], address.register, *words)
 
 
 def _copy(k: Kernel, stage: Stage) -> None:
@@ -92,11 +96,29 @@ def _copy_boxes(k: Kernel, stage: Stage) -> None:
     tile, mbarrier = k.shared.buffer(stage.buffer).pointer, k.shared.mbarrier(stage.buffer.ring, "full")
     for box in stage.boxes:
         rank, width = len(box.corner), box.view.node.shape.dtype.bytes
-        number = k.tensor_maps.setdefault((box.view, stage.rounds), len(k.tensor_maps))
-        tensor_map = k.builder.emit(f"ptrtoint ptr %map{number} to i64", DType.S64)
+        tensor_map = _tensor_map(k, box.view, stage.rounds)
         opcode = f"cp.async.bulk.tensor.{rank}d.shared::cta.global.mbarrier::complete_tx::bytes"
         text = f"{opcode} [$0], [$1, {{{', '.join(f'${3 + d}' for d in range(rank))}}}], [$2];"
         for panel in points(registers([box.slot])):
             destination = tile + k.indices.value(box.slot * width, panel)
             corner = [k.indices.value(coordinate, panel, DType.S32) for coordinate in box.corner]
             k.builder.asm(text, [], destination, tensor_map, mbarrier, *corner, ordered=True)
+
+
+def write_boxes(k: Kernel, write: WriteBoxes) -> None:
+    """They are one bulk group."""
+    box, rank, tile = write.box, len(write.box.corner), k.shared.buffer(write.buffer)
+    opcode = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
+    text = f"{opcode} [$0, {{{', '.join(f'${2 + d}' for d in range(rank))}}}], [$1];"
+    with k.builder.when((thread_index(k.builder) & WARPGROUP_SIZE - 1).eq(0)):
+        tensor_map = _tensor_map(k, box.view, rounds=False)
+        for panel in points(registers([box.slot])):
+            source = tile.pointer + k.indices.value(box.slot * tile.dtype.bytes, panel, DType.S32)
+            corner = [k.indices.value(coordinate, panel, DType.S32) for coordinate in box.corner]
+            k.builder.asm(text, [], tensor_map, source, *corner, ordered=True)
+        k.builder.asm("cp.async.bulk.commit_group;", [], ordered=True)
+
+
+def _tensor_map(k: Kernel, view: View, rounds: bool) -> Value:
+    number = k.tensor_maps.setdefault((view, rounds), len(k.tensor_maps))
+    return k.builder.emit(f"ptrtoint ptr %map{number} to i64", DType.S64)

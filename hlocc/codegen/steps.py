@@ -21,7 +21,7 @@ from hlocc.codegen.scans import emit_prefixes
 from hlocc.codegen.scatters import emit_update
 from hlocc.codegen.selections import emit_selection
 from hlocc.codegen.sorts import emit_network
-from hlocc.codegen.staging import emit_stage, masked, round_in_place, to_tf32
+from hlocc.codegen.staging import emit_stage, masked, round_in_place, to_tf32, write_boxes
 from hlocc.codegen.syncs import emit_sync
 from hlocc.codegen.tile import Tile, each, points, registers
 from hlocc.codegen.wgmma import WarpgroupRegisters
@@ -92,6 +92,8 @@ class StepEmitter:
                 k.indices.assumed |= frozenset(guards)
                 for comparison, outcome in outcomes:
                     k.know(comparison, Tile((), [self.builder.constant(outcome, DType.PRED)]))
+            case s.WriteBoxes():
+                write_boxes(k, step)
             case s.Write(output, value, offset):
                 store(k.indices, k.outputs[output], offset, k.read(value.node, value.at), value.guards)
             case s.Stage():

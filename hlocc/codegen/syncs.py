@@ -15,6 +15,7 @@ from hlocc.kernel.steps import (
     Wait,
     WaitCopies,
     WaitMma,
+    WaitWrites,
 )
 from hlocc.kernel.storage import MBARRIER_BYTES
 from hlocc.target import WARPGROUP_SIZE
@@ -41,6 +42,8 @@ def emit_sync(k: Kernel, step: Sync) -> None:
             issue(f"cp.async.wait_group {pending};")
         case WaitMma(pending):
             issue(f"wgmma.wait_group.sync.aligned {pending};")
+        case WaitWrites(pending):  # The end of the kernel waits for them to reach global memory.
+            issue(f"cp.async.bulk.wait_group.read {pending};")
         case ProxyFence():
             issue("fence.proxy.async.shared::cta;")
         case InitRing(ring, full, empty):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from hlocc.kernel.allocate import SharedMemory
+from hlocc.kernel.drain import drain
 from hlocc.kernel.overlap import overlap
 from hlocc.kernel.pipeline import pipeline
 from hlocc.kernel.specialise import specialise
@@ -17,4 +18,5 @@ def lowerings(steps: Steps, threads: int, memory: SharedMemory) -> Iterator[tupl
     yield "specialise", (steps := specialise(steps, threads))
     yield "overlap", (steps := overlap(steps))
     yield "wait", (steps := wait_for_products(steps, memory))
+    yield "drain", (steps := drain(steps, memory))
     yield "barriers", place_barriers(steps, threads, memory)

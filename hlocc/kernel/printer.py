@@ -62,6 +62,8 @@ def _heading(step: s.Step) -> str:
         case s.Assume(guards, outcomes):
             known = [f"{'' if outcome else 'not '}{comparison.node.name}" for comparison, outcome in outcomes]
             return f"assume {', '.join([*map(_guard, guards), *known])}"
+        case s.WriteBoxes(output, buffer=buffer, box=box):
+            return f"write output{output}[{', '.join(map(_index, reversed(box.corner)))}] = {buffer.name} by tma"
         case s.Write(output, value, offset):
             return f"write output{output}[{_index(offset)}] = {_element(value)}"
         case s.Stage(value, buffer):
@@ -110,6 +112,8 @@ def _sync(step: s.Sync) -> str:
             return f"wait for copies, leaving {pending}"
         case s.WaitMma(pending):
             return f"wait for mma, leaving {pending}"
+        case s.WaitWrites(pending):
+            return f"wait for writes, leaving {pending}"
         case s.ProxyFence():
             return "proxy fence"
         case s.InitRing(ring, full, empty):

@@ -223,13 +223,14 @@ class Write(Step):
 
 @frozen
 class View:
-    """A strided part of an input, which a tensor map describes. It counts in elements, innermost dimension first."""
+    """A strided part of an array, which a tensor map describes. It counts in elements, innermost dimension first."""
 
     node: Instruction
     start: int
     dims: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    output: int | None = None  # The number of the output that the node is. Else it is an input.
 
 
 @frozen
@@ -265,6 +266,25 @@ class Stage(Step):
 
     @property
     def stores(self) -> Sequence[Buffer]:
+        return [self.buffer]
+
+
+@frozen
+class WriteBoxes(Write):
+    """One thread of each warpgroup has TMA write its part of a buffer, as far as that lies inside the view.
+
+    The value and the offset run over the box, and say only what goes where: no thread computes them.
+    """
+
+    buffer: Buffer
+    box: Box
+
+    @property
+    def needs(self) -> Sequence[Access]:
+        return ()
+
+    @property
+    def loads(self) -> Sequence[Buffer]:
         return [self.buffer]
 
 
@@ -475,6 +495,16 @@ class WaitCopies(Sync):
 @frozen
 class WaitMma(Sync):
     pending: int  # The latest `Mma`s, which may stay in flight.
+
+
+@frozen
+class WaitWrites(Sync):
+    pending: int  # The latest `WriteBoxes`, which may go on reading their buffers.
+    buffers: tuple[Buffer, ...] = ()  # That were read until now, and so need a barrier before they are stored to.
+
+    @property
+    def loads(self) -> Sequence[Buffer]:
+        return self.buffers
 
 
 @frozen

@@ -34,8 +34,10 @@ from hlocc.kernel.steps import (
     Wait,
     WaitCopies,
     WaitMma,
+    WaitWrites,
     When,
     While,
+    WriteBoxes,
     flattened,
     steps_of,
 )
@@ -89,6 +91,7 @@ class _Warp:
     turns: Counter[Hashable] = field(default_factory=Counter)  # How often it has passed each ring and barrier.
     copies: list[list[_Event]] = field(default_factory=lambda: [[]])  # In groups. The last is still open.
     products: list[tuple[list[_Event], list[Accumulator | Fragments]]] = field(default_factory=list)
+    writes: list[_Event] = field(default_factory=list)  # By TMA, which is still reading their buffers.
     unfenced: list[_Event] = field(default_factory=list)
 
     def tick(self) -> int:
@@ -165,6 +168,8 @@ class _Run:
             if all(outcome is False for outcome in outcomes):
                 raise Unsound("its warps wait for one another for ever")
             running = [warp for warp, outcome in zip(running, outcomes) if outcome is not None]
+        if any(warp.writes for warp in self.warps):
+            raise Unsound("it ends while TMA may still be reading its shared memory")
 
     def _run(self, warp: _Warp, steps: Steps) -> Running:
         for step in steps:
@@ -231,6 +236,13 @@ class _Run:
             case WaitMma(pending):
                 while len(warp.products) > pending:
                     self._complete(warp, warp.products.pop(0)[0])
+            case WriteBoxes(buffer=buffer):
+                if warp.first_thread % WARPGROUP_SIZE == 0:
+                    warp.writes.append(_Event(warp, None))
+                    self._load(warp, self._place(warp, buffer), warp.writes[-1], through_proxy=True)
+            case WaitWrites(pending):
+                while len(warp.writes) > pending:
+                    self._complete(warp, [warp.writes.pop(0)])
             case ProxyFence():
                 for store in warp.unfenced:
                     store.fenced = None if store.time is None else warp.tick()

@@ -33,7 +33,7 @@ def _least_format(executable: Executable) -> int:
 
 def _needs_format_2(thunk: Thunk) -> bool:
     if isinstance(thunk, Launch):
-        return any(view.tf32 for view in thunk.views)
+        return any(view.tf32 or view.read >= len(thunk.reads) for view in thunk.views)
     return isinstance(thunk, LibraryCall)
 
 

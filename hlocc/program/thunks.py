@@ -38,12 +38,12 @@ class Allocation:
 
 @frozen
 class TensorView:
-    """What a tensor map describes: a strided part of one of a launch's `reads`, innermost dimension first.
+    """What a tensor map describes: a strided part of one of a launch's buffers, innermost dimension first.
 
     A row of its box has 32, 64 or 128 bytes, and is swizzled over that span.
     """
 
-    read: int
+    read: int  # Among its `reads`. From format 2, it counts on through its `writes`.
     element_bytes: int
     start: int  # In elements, like the rest.
     dims: tuple[int, ...]

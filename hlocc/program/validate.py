@@ -85,7 +85,7 @@ def _is_consistent(thunk: Thunk) -> bool:
     match thunk:
         case Launch():
             fits = all(1 <= size <= limit for size, limit in zip(thunk.grid, MAX_GRID))
-            fits = fits and all(_is_inside(view, thunk.reads) for view in thunk.views)
+            fits = fits and all(_is_inside(view, thunk.reads + thunk.writes) for view in thunk.views)
             return fits and 1 <= math.prod(thunk.block) <= MAX_BLOCK_THREADS and thunk.shared_bytes < 2**31
         case Copy():
             return thunk.source.size == thunk.destination.size
@@ -112,15 +112,15 @@ def _shapes(arrays: tuple[DeviceArray, ...]) -> list[Shape]:
     return [Shape(array.spec.dtype, array.spec.dims) for array in arrays]
 
 
-def _is_inside(view: TensorView, reads: tuple[BufferSlice, ...]) -> bool:
+def _is_inside(view: TensorView, buffers: tuple[BufferSlice, ...]) -> bool:
     """The device checks a tensor map's other rules."""
-    if not (view.read < len(reads) and 1 <= len(view.dims) == len(view.strides) == len(view.box)):
+    if not (view.read < len(buffers) and 1 <= len(view.dims) == len(view.strides) == len(view.box)):
         return False
     last = view.start + sum((size - 1) * stride for size, stride in zip(view.dims, view.strides))
     widths = (4,) if view.tf32 else (1, 2, 4)
     is_plain = view.element_bytes in widths and view.box[0] * view.element_bytes in (32, 64, 128)
     is_bounded = all(0 < size < 2**31 for size in view.dims + view.box) and max(view.strides) < 2**40
-    return is_plain and is_bounded and view.strides[0] == 1 and last < reads[view.read].size // view.element_bytes
+    return is_plain and is_bounded and view.strides[0] == 1 and last < buffers[view.read].size // view.element_bytes
 
 
 def _is_product(gemm: Gemm) -> bool:

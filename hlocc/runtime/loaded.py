@@ -213,7 +213,7 @@ class LoadedProgram:
         if key not in self._calls:
             reads = pointers(launch.reads, launch.writes, Access.READ)
             writes = pointers(launch.writes, launch.reads, Access.WRITE)
-            maps = [_tensor_map(view, reads[view.read]) for view in launch.views]
+            maps = [_tensor_map(view, [*reads, *writes][view.read]) for view in launch.views]
             arguments: tuple[Argument, ...] = (*reads, *writes, *maps)
             self._calls[key] = KernelCall(
                 launch.kernel, launch.grid, launch.block, arguments, launch.shared_bytes, launch.label, is_dependent

@@ -50,7 +50,7 @@ def _tables(executable: Executable, launches: Sequence[Launch]) -> Iterator[str]
         rows.append(_row(_string(launch.label), kernel_numbers[launch.kernel], *shape, len(arguments)))
         arguments += [_row(part.allocation, part.offset, -1) for part in launch.reads + launch.writes]
         for view in launch.views:
-            part = launch.reads[view.read]
+            part = (launch.reads + launch.writes)[view.read]
             arguments.append(_row(part.allocation, part.offset + view.start * view.element_bytes, len(views)))
             views.append(_view(view))
 

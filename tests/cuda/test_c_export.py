@@ -22,6 +22,8 @@ from hlocc.tools.c_export import format_c
 from hlocc.tools.compare import Tolerance, difference
 from tests.cuda.exports import EXPORTS
 from tests.cuda.test_dependent_launch import THREE_KERNELS, starts_early
+from tests.kernels.test_box_writes import BY_TMA, in_tiles, product
+from tests.kernels.test_hopper import check
 from tests.support import ROOT, SHARED, graph_of, needs_shared
 
 SAMPLES, WORKLOADS = ROOT / "samples", SHARED / "workloads"
@@ -70,8 +72,8 @@ def build(driver, tmp_path, monkeypatch):
 def sample(build):
     """The `main` of samples/run_export.c around a module."""
 
-    def sample(text, *flags):
-        Path("model.c").write_text(export(text, *flags))
+    def sample(text, *flags, is_c=False):
+        Path("model.c").write_text(text if is_c else export(text, *flags))
         library = build(SAMPLES / "run_export.c")
 
         def run(*words):
@@ -201,3 +203,11 @@ def test_a_kernel_that_follows_another_starts_early(driver, sample, arch, early)
     x = np.arange(8, dtype=np.int32)
     np.testing.assert_equal(results_of(sample(THREE_KERNELS, "--arch", arch), [x], [x]), [x * x + x])
     assert starts_early(driver) == early
+
+
+def test_a_tensor_map_of_a_result(sample):
+    body = product(136, 72, "ROOT y = f16[M,N] convert(c)")
+    outcome = check(body, **in_tiles(body, 128, 64))
+    assert BY_TMA in outcome.ptx
+    run = sample(format_c(outcome.compilation.executable), is_c=True)
+    np.testing.assert_equal(results_of(run, outcome.arrays, outcome.results), outcome.results)

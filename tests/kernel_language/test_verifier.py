@@ -37,6 +37,7 @@ KERNELS = {
     "wgmma": (MATMUL, "sm_90a", "wgmma 128x32"),
     "wgmma in tf32": (module(matmul("f32", 128, 192, 32, (False, True))), "sm_90a", "wgmma 128x32"),
     "tma": (MATMUL, "sm_90a", "tma 128x32"),
+    "tma with boxes written": (MATMUL.replace("c = f32", "c = bf16"), "sm_90a", "tma 128x32"),
     "relay": (MATMUL, "sm_90a", "relay 128x32"),
     "attention by mma": (ATTENTION, "sm_80", "mma 64x64"),
     "attention by tma": (ATTENTION, "sm_90a", "tma-once 128x64"),

@@ -34,6 +34,7 @@ from hlocc.kernel.steps import (
 from hlocc.kernel.storage import Accumulator, Fragments, Total
 from hlocc.options import Options
 from hlocc.tiling.precision import piece_count
+from hlocc.tiling.products.box_writes import epilogue_by_tma
 from hlocc.tiling.products.dataflow import Dataflow
 from hlocc.tiling.products.epilogues import from_accumulators, through_shared_memory
 from hlocc.tiling.products.masks import Masking, find_masking, lowest
@@ -63,7 +64,7 @@ def plan_block(outline: Outline, tiling: Tiling, options: Options) -> Part:
             steps += [*folder.provide(folder.dataflow.frontier(roots)), *epilogue]
             reads, skipped = folder.dataflow.reads, min(folder.skipped, default=0)
         else:
-            epilogue, reads = through_shared_memory(places, options.target)
+            epilogue, reads = epilogue_by_tma(places) or through_shared_memory(places, options.target)
             steps += [*multiplier.multiply(outline.products), *epilogue]
             skipped = 1 - 1 / groups_sharing_k(outline.lead.node)
     reads = reads | multiplier.reads | trace(outline.region, _staged_reads(outline.region, multiplier.staged.values()))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hlocc.index.digits import register_digit
 from hlocc.index.expr import ZERO, Atom, Digit, Expr, Index, Within
-from hlocc.index.moves import Access
+from hlocc.ir.graph import Instruction
 from hlocc.kernel.layouts import TileLayout
 from hlocc.kernel.steps import Box, View
 from hlocc.support.frozen import frozen
@@ -46,20 +46,22 @@ def find_boxes(
         sources = sources_of(region, value) if value.node.shape.dtype is layout.dtype else None
         if not sources or len(sources) > 1:
             return ()
-        source = sources[0]._replace(guards=tuple(guard for guard in sources[0].guards if guard not in assumed))
-        if not (found := _view(source, row, column)):
+        guards = [guard for guard in sources[0].guards if guard not in assumed]
+        if not (found := view_of(sources[0].node, sources[0].offset, guards, row, column)):
             return ()
         boxes.append(Box(*found, layout.slot(*place(section, ZERO, panel))))
     return tuple(boxes)
 
 
-def _view(source: Access, row: Digit, column: Digit) -> tuple[View, Index] | None:
-    """The view and the corner of which the source is a box, as the row and the column run."""
-    offset, width = source.offset, source.node.shape.dtype.bytes
+def view_of(
+    node: Instruction, offset: Expr, guards: Collection[Within], row: Digit, column: Digit
+) -> tuple[View, Index] | None:
+    """The view of an array, and the corner, of which the offset is a box as the row and the column run."""
+    width = node.shape.dtype.bytes
     dimensions = _dimensions(offset, {row, column})
     # Every guard must be the end of a dimension, so that zeros come exactly where one fails.
     ends = {atom for atom, _ in offset.terms if isinstance(atom, Within)}
-    if ends != {*source.guards, *offset.guards} or not 2 <= len(dimensions) <= MAX_RANK:
+    if ends != {*guards, *offset.guards} or not 2 <= len(dimensions) <= MAX_RANK:
         return None
     dims, box, corner = [], [], []
     for dimension in dimensions:
@@ -77,10 +79,10 @@ def _view(source: Access, row: Digit, column: Digit) -> tuple[View, Index] | Non
     if strides[0] != 1 or any(step * width % ALIGNMENT for step in steps):
         return None
     last = offset.constant + sum((size - 1) * stride for size, stride in zip(dims, strides))
-    if offset.constant < 0 or min(dims) < 1 or last >= source.node.shape.size:
+    if offset.constant < 0 or min(dims) < 1 or last >= node.shape.size:
         return None
     sides = tuple(digit.size if digit else 1 for digit in box)
-    return View(source.node, offset.constant, tuple(dims), strides, sides), tuple(corner)
+    return View(node, offset.constant, tuple(dims), strides, sides), tuple(corner)
 
 
 def _dimensions(offset: Expr, spanning: set[Atom]) -> list[_Dimension]:

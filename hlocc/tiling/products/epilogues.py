@@ -19,6 +19,7 @@ from hlocc.kernel.storage import VECTOR_BYTES, Buffer, Ring
 from hlocc.support.frozen import frozen
 from hlocc.target import WARPGROUP_SIZE, Target
 from hlocc.tiling.cost import instructions_of
+from hlocc.tiling.products.box_writes import may_leave_by_tma, tile_by_tma
 from hlocc.tiling.products.dataflow import Held
 from hlocc.tiling.products.follow import follow
 from hlocc.tiling.products.outline import Outline, Output
@@ -183,7 +184,7 @@ def from_accumulators(places: Places, target: Target) -> tuple[Steps, list[Acces
         if at is None:
             raise Refusal(f"'{piece.node.name}' does not lie as the tiles of '{anchor.matmul.node.name}' do")
         if output.is_tile:
-            stage, steps = _written_tile(places, output, Access(piece.node, at), target)
+            stage, *steps = _written_tile(places, output, Access(piece.node, at), target)
             stages.append(stage)
             walks += steps
         else:
@@ -192,7 +193,10 @@ def from_accumulators(places: Places, target: Target) -> tuple[Steps, list[Acces
     return (*stages, *stats, *walks), [need for step in stages + stats for need in step.needs]
 
 
-def _written_tile(places: Places, output: Output, value: Access, target: Target) -> tuple[Stage, Steps]:
+def _written_tile(places: Places, output: Output, value: Access, target: Target) -> Steps:
+    """A `Stage`, and then what writes it."""
+    if may_leave_by_tma(places, output) and (steps := tile_by_tma(places, output, value)):
+        return steps
     tiles, piece, anchor, turned = places.tiles, output.piece, output.anchor, output.is_transposed
     (team, threads), dtype = _teams(tiles), piece.node.shape.dtype
     rows, columns = tiles.m // team.size, places.tiling.columns(anchor.size)
@@ -215,4 +219,4 @@ def _written_tile(places: Places, output: Output, value: Access, target: Target)
     write = piece.write(_index(places, output, row, column), guards_of([row, column]))
     # Columns that no accumulator has were not staged.
     place, _ = slot(local_row, local_column.within(places.tiling.accumulated(anchor.size)))
-    return stage, looped(walk.turn, (Fetch(write.value.element, buffer, place), write))
+    return stage, *looped(walk.turn, (Fetch(write.value.element, buffer, place), write))
