@@ -75,7 +75,8 @@ def generate(fusions: Mapping[Instruction, frozenset[int]], options: Options) ->
             body = builder.body()
             # Warps can trade registers only if ptxas gives them all.
             greedy = "setmaxnreg" in body or _has_registers_to_spare(schedule, options.target)
-            source = KernelSource("", parameters, schedule.threads, body, 1 if greedy else None, len(views))
+            threads = schedule.threads if greedy or _needs_a_register_limit(schedule) else None
+            source = KernelSource("", parameters, threads, body, 1 if greedy else None, len(views))
             name = names.setdefault(source, f"k{len(names)}_{re.sub('[^A-Za-z0-9]+', '_', fusion.name)[:48]}")
             grid, block = (schedule.blocks, 1, 1), (schedule.threads, 1, 1)
             plans.setdefault(name, plan)
@@ -90,6 +91,11 @@ def _plan(fusion: Instruction, options: Options) -> Plan:
         return plan_alike(fusion, options)
     except Refusal as refusal:
         raise CompileError(fusion.span, f"'{fusion.name}' cannot be compiled: {refusal}") from None
+
+
+def _needs_a_register_limit(schedule: Schedule) -> bool:
+    """Told the size of a block, ptxas keeps to the registers that it can have, but also spills to fit one more."""
+    return schedule.threads * MAX_THREAD_REGISTERS > REGISTERS or any(part.tiling for part in schedule.parts)
 
 
 def _has_registers_to_spare(schedule: Schedule, target: Target) -> bool:

@@ -22,7 +22,7 @@ class KernelSource:
 
     name: str
     parameters: int
-    threads: int
+    threads: int | None  # Of a block, if ptxas is to know.
     body: str
     min_blocks: int | None = None  # How many blocks must fit on a multiprocessor. ptxas spends the registers left over.
     tensor_maps: int = 0
@@ -35,7 +35,8 @@ def llvm_text(sources: Sequence[KernelSource]) -> str:
         maps = [f"ptr byval([128 x i8]) align 64 %map{i}" for i in range(source.tensor_maps)]
         parameters = ", ".join([*(f"i64 %p{i}" for i in range(source.parameters)), *maps])
         parts.append(f"define ptx_kernel void @{source.name}({parameters}) {{\n{source.body}\n}}")
-        annotations.append(f'ptr @{source.name}, !"reqntidx", i32 {source.threads}')
+        if source.threads:
+            annotations.append(f'ptr @{source.name}, !"reqntidx", i32 {source.threads}')
         if source.min_blocks:
             annotations.append(f'ptr @{source.name}, !"minctasm", i32 {source.min_blocks}')
         if maps:  # Else each would be copied to local memory, which TMA cannot read.

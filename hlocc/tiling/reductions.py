@@ -41,8 +41,10 @@ from hlocc.tiling.trace import trace, written
 
 WIDE_THREADS = 512  # For long rows. More would leave a thread only 64 registers.
 HELD_ELEMENTS = 32  # Of a row, by one thread.
+STREAMED_ELEMENTS = 64  # Of all its arrays in one trip, by a thread of a wide block, which has 128 registers.
 SHORT_FOLD = 32  # One thread can fold fewer positions than this about as fast as several.
 TINY_ROW = 8
+MOST_UNSORTED = 6  # So few steps of a sweep fit the registers in any order.
 
 
 @frozen
@@ -96,12 +98,25 @@ def _frame(
     if size < SHORT_FOLD and not spread_again and not arrays and kept >= busy:
         return None  # Lanes share a short row only so as to load it together.
     if inner == 1:
-        return _row_frame(kept, size, math.gcd(vector, size), arrays, options)
+        vector, streams = math.gcd(vector, size), _streams(region, hero, folds, pieces)
+        frame = _row_frame(kept, size, vector, arrays, streams, options)
+        if frame.threads == WIDE_THREADS and len(folds) > 2 and streams * vector > 2 * STREAMED_ELEMENTS:
+            raise Refusal(f"a thread has too few registers for its share of {streams} arrays")
+        return frame
     whole_rows = any(kept_minor_size(f) == 1 and (fold_size(f), _volume(f)) == (inner, _volume(hero)) for f in folds)
     return _column_frame(kept // inner, size, inner, math.gcd(vector, inner), arrays, whole_rows, options)
 
 
-def _row_frame(rows: int, size: int, vector: int, arrays: int, options: Options) -> Arrangement:
+def _streams(region: Region, hero: Instruction, folds: Sequence[Instruction], pieces: Sequence[Piece]) -> int:
+    """How many arrays pass through in one sweep, or 0 if a fold's result is needed for another sweep."""
+    written = [piece.node for piece in pieces if piece.size == _volume(hero)]
+    swept = region.behind([*written, *(operand for fold in folds for operand in fold.operands)])
+    if any(node in region and node.op.kind in FOLDS for node in swept):
+        return 0
+    return len(written) + sum(node not in region and node.shape.size >= _volume(hero) // 4 for node in swept)
+
+
+def _row_frame(rows: int, size: int, vector: int, arrays: int, streams: int, options: Options) -> Arrangement:
     """A row stays in registers if it fits, so that what follows a fold need not load it again."""
     vectors = size // vector
     held = max(min(HELD_ELEMENTS // vector, 8) // power_of_two_above(ceil_div(arrays, 2)), 1)
@@ -113,6 +128,9 @@ def _row_frame(rows: int, size: int, vector: int, arrays: int, options: Options)
     unroll = ceil_div(vectors, lanes)
     if unroll * vector > HELD_ELEMENTS:
         unroll = min(held, 4 if vector > 1 else 8)
+    if streams and lanes == WIDE_THREADS:
+        steps = ceil_div(vectors, lanes * min(unroll, max(STREAMED_ELEMENTS // (streams * vector), 1)))
+        unroll = ceil_div(vectors, lanes * steps)
     (block,) = hardware_digits(Level.BLOCK, block=ceil_div(rows, threads // lanes))
     row, lane = hardware_digits(Level.THREAD, row=threads // lanes, lane=lanes)
     step = loop_digit("step", ceil_div(vectors, unroll * lanes))
@@ -224,8 +242,22 @@ class _Planner:
     def _sweep(self, axis: Axis, steps: Sequence[Step], folds: Sequence[Access]) -> tuple[Step, ...]:
         """Go along the axis, taking the steps and folding."""
         totals = [Total(fold, starts_at_initial=not axis.at_level(Level.THREAD)) for fold in folds]
-        trip = (*steps, *(Accumulate(total, axis) for total in totals))
+        trip = self._side_by_side([*steps, *(Accumulate(total, axis) for total in totals)])
         return *map(Clear, totals), *along(axis, trip), *reduce_and_take(totals, axis, self.frame.threads)
+
+    def _side_by_side(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+        """Those that share elements stay together, so that a thread need not hold the elements of all at once."""
+        if len(steps) <= MOST_UNSORTED or not all(isinstance(step, Write | Accumulate) for step in steps):
+            return tuple(steps)
+        groups: list[tuple[set[Access], list[int]]] = []
+        for number, step in enumerate(steps):
+            behind = post_order(step.needs, lambda access: self.reads.get(access, ()))
+            used, members = {access for access in behind if digits_of(access.at)}, [number]
+            for other in [group for group in groups if not used.isdisjoint(group[0])]:
+                groups.remove(other)
+                used, members = used | other[0], other[1] + members
+            groups.append((used, sorted(members)))
+        return tuple(steps[number] for _, members in groups for number in members)
 
     def _depths(self, axis: Axis, roots: Sequence[Access], through_others: bool) -> dict[Access, int]:
         """How many folds along the axis, one after another, each element waits for."""

@@ -50,4 +50,5 @@ def test_no_workload_uses_local_memory(name):
 @pytest.mark.parametrize(("length", "is_alone"), [(1000, True), (100_000_000, False)])
 def test_ptxas_is_told_when_a_block_has_its_multiprocessor_to_itself(length, is_alone):
     module = graph_of(f"ENTRY e {{ x = f32[{length}] parameter(0) ROOT y = f32[{length}] exponential(x) }}")
-    assert (".minnctapersm 1" in Compilation(module, Options()).emit("program")) == is_alone
+    text = Compilation(module, Options()).emit("program")
+    assert (".minnctapersm 1" in text, ".reqntid" in text) == (is_alone, is_alone)

@@ -3,7 +3,9 @@ import re
 import numpy as np
 import pytest
 
-from tests.kernels.harness import check
+from hlocc.tools.ptxas import assemble
+from tests.kernels.harness import check, compiled
+from tests.support import needs_ptxas
 
 ARGMAX = """argmax {
   a = f32[] parameter(0)
@@ -254,3 +256,33 @@ def test_differences_between_all_pairs_are_never_stored():
         ROOT t = (f32[96,3], f32[96,3]) tuple(down, across)"""
     launches = check(body, multiprocessors=1, arch="sm_86").launches
     assert max(shape.size for node in launches for shape in node.shape.arrays()) <= 96 * 96
+
+
+def updates_with_norms(count, rows, length):
+    """An optimiser's step on several arrays, with the squared norms of the old and the new values added up."""
+    array, lines, total = f"f32[{rows},{length}]", ["zero = f32[] constant(0)"], None
+    for i in range(count):
+        lines += [f"{name}{i} = {array} parameter({3 * i + j})" for j, name in enumerate("gmw")]
+        lines += [f"n{i} = {array} add(m{i}, g{i})", f"s{i} = {array} multiply(n{i}, g{i})"]
+        lines += [f"v{i} = {array} subtract(w{i}, s{i})"]
+        for name in (f"g{i}", f"v{i}"):
+            lines += [f"q{name} = {array} multiply({name}, {name})"]
+            lines += [f"r{name} = f32[{rows}] reduce(q{name}, zero), dimensions={{1}}, to_apply=add_f32"]
+            lines += [f"t{name} = f32[{rows}] add(r{name}, {total or 'r' + name})"]
+            total = f"t{name}"
+    results = [f"{name}{i}" for name in "nsv" for i in range(count)]
+    shapes = ", ".join([f"f32[{rows}]", *[array] * len(results)])
+    return "\n".join([*lines, f"ROOT all = ({shapes}) tuple({total}, {', '.join(results)})"])
+
+
+@pytest.mark.parametrize(("count", "rows", "length"), [(1, 2, 16040), (5, 1, 4100)])
+def test_many_arrays_pass_through_a_row_reduction(count, rows, length):
+    outcome = check(updates_with_norms(count, rows, length), disabled_passes=("split-folds",))
+    assert any("row reduction" in kind for kind in outcome.kinds)
+
+
+@needs_ptxas
+@pytest.mark.parametrize(("count", "rows", "length"), [(2, 1024, 16040), (8, 1, 4096)])
+def test_many_arrays_in_a_row_reduction_do_not_spill(count, rows, length):
+    assembly = assemble(compiled(updates_with_norms(count, rows, length), arch="sm_90a").emit("program"))
+    assert {used.spill_bytes for used in assembly.kernels.values()} == {0}
