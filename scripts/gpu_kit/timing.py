@@ -33,7 +33,8 @@ RUNS = 25
 PROFILED_RUNS = 3  # A profile costs far more than the run that it watches.
 
 Hlo = Callable[[], str]  # Called in a worker, since it may take JAX to make the text.
-Inputs = Sequence[str] | Path  # A distribution for each parameter, or a file of arrays.
+# A distribution for each parameter, a file of arrays, or a function that makes them.
+Inputs = Sequence[str] | Path | Callable[[], list[Array]]
 Results = list[Array]
 
 
@@ -46,9 +47,9 @@ class Rival:
 
 
 def timed_case(
-    setting: Setting, name: str, hlo: Hlo, inputs: Inputs, tolerance: float, rival: Rival, **options: Any
+    setting: Setting, name: str, hlo: Hlo, inputs: Inputs, tolerance: float | None, rival: Rival, **options: Any
 ) -> Case:
-    """`options` are fields of `Options`."""
+    """`options` are fields of `Options`. With no tolerance, the values are left for another step to judge."""
     ours, theirs = setting.scratch / f"{name}.ptx", setting.scratch / f"{name}.rival"
     work = partial(_time_both, ours, theirs, rival, inputs, tolerance, 1 if setting.rehearsal else RUNS)
     rival_ahead = [partial(rival.compile, theirs)] if rival.compile else []
@@ -96,6 +97,10 @@ def _compile_with_xla(platform: str, compile: Callable[[Xla], bytes], path: Path
     _write(path, compile(open_xla(platform)))
 
 
+def compile_file(path: Path, xla: Xla) -> bytes:
+    return xla.compile(path.read_text())
+
+
 def open_xla(platform: str) -> Xla:
     try:
         return Xla(platform)
@@ -117,13 +122,14 @@ def _read(path: Path, compiler: str) -> bytes:
 
 
 def _time_both(
-    ours: Path, theirs: Path, rival: Rival, inputs: Inputs, tolerance: float, runs: int
+    ours: Path, theirs: Path, rival: Rival, inputs: Inputs, tolerance: float | None, runs: int
 ) -> Iterator[Figures]:
     gpu, executable = needed_gpu("timing"), parse_program(_read(ours, "hlocc").decode())
     specs = [parameter.spec for parameter in executable.parameters]
-    arrays = (
-        checked_arrays(read_in_order(inputs), specs) if isinstance(inputs, Path) else drawn_inputs(specs, inputs, 0)
-    )
+    if isinstance(inputs, Path):
+        arrays = checked_arrays(read_in_order(inputs), specs)
+    else:
+        arrays = inputs() if callable(inputs) else drawn_inputs(specs, inputs, 0)
     timing = time_program(executable, arrays, gpu, runs)
     yield {"us": timing.median_us, "min_us": min(timing.times_us), "max_us": max(timing.times_us)}
 
@@ -141,8 +147,9 @@ def _time_both(
         yield {"note": f"not beside {rival.name}: {absence}"}
     else:
         yield {"rival": rival.name} | figures
-        _compare(timing.results, results, tolerance, rival.name)
-    if any((result != result).any() for result in timing.results):
+        if tolerance is not None:
+            _compare(timing.results, results, tolerance, rival.name)
+    if tolerance is not None and any((result != result).any() for result in timing.results):
         raise Failed("a result has NaN")
 
 

@@ -22,7 +22,7 @@ CONFORMANCE_NEED = 0.995  # docs/internals/performance.md has the cases that are
 STEPS = (
     Step("smoke", smoke.cases, rehearsed=8),
     Step("calibration", partial(suites.cases, "ptx-calibration"), rehearsed=6),
-    Step("dependent-launch", dependent_launch.values, rehearsed=3),
+    Step("dependent-launch", dependent_launch.values, rehearsed=4),
     Step("small", partial(suites.cases, "workloads/small"), rehearsed=8),
     Step("gpt2", gpt2.cases, seconds=150, rehearsed=2),
     Step("models", workloads.models, seconds=120, timed=True, rehearsed=2),
@@ -38,6 +38,7 @@ STEPS = (
     Step("collectives", collectives.cases, seconds=150, rehearsed=1),
     Step("jax", jax_back_end.cases, seconds=150, rehearsed=2),
     Step("jax-tests", jax_back_end.jax_tests, seconds=300, rehearsed=1),
+    Step("cliff-times", cliffs.times, seconds=150, timed=True, rehearsed=1),
     Step("forms", partial(suites.cases, "forms")),
     Step("conformance-stablehlo", partial(suites.cases, "conformance/stablehlo"), need=CONFORMANCE_NEED, rehearsed=20),
     Step("conformance-xla", partial(suites.cases, "conformance/xla"), need=CONFORMANCE_NEED, rehearsed=20),

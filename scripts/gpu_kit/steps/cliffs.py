@@ -1,4 +1,4 @@
-"""The values of the shared cliffs. Most are too large for the simulator, so only a GPU runs them at their own size."""
+"""The shared cliffs: their values, and their times beside XLA. Most are too large for the simulator."""
 
 import json
 import math
@@ -21,28 +21,47 @@ from hlocc.tools.arrays import read_in_order
 from hlocc.tools.inputs import seeded_inputs
 from hlocc.tools.measure import default_tolerance, deviation
 from scripts.gpu_kit.cases import Case, Failed, Figures, Setting
-from scripts.gpu_kit.timing import open_xla
+from scripts.gpu_kit.timing import compile_file, open_xla, timed_case, xla_rival
 
 STORED, REFERENCE, XLA = JUDGES = "the stored results", "the reference", "XLA"  # The quickest first.
 DIAGONAL = 8  # Over twice the norm of a drawn matrix, less its mean.
 
 
 def cases(setting: Setting) -> list[Case]:
-    folder, platform = setting.data("cliffs"), "cpu" if setting.rehearsal else "cuda"
+    platform = "cpu" if setting.rehearsal else "cuda"
+    return [Case(path.stem, partial(_check, path, judge, platform)) for path, judge in _judged(setting)]
+
+
+def times(setting: Setting) -> list[Case]:
+    """Their limits count launches, bytes and flops, which a slow kernel can meet."""
+    found = []
+    for path, _ in _judged(setting):
+        inputs, rival = partial(_inputs_of_file, path), xla_rival(setting, "XLA", partial(compile_file, path))
+        found.append(timed_case(setting, f"time_{path.stem}", path.read_text, inputs, None, rival, libraries=False))
+    return found
+
+
+def _judged(setting: Setting) -> list[tuple[Path, str]]:
+    folder = setting.data("cliffs")
     limits = json.loads((folder / "limits.json").read_text())
     judges = {
         name: STORED if (folder / f"{name}.out.npz").exists() else REFERENCE if its.get("check") else XLA
         for name, its in limits.items()
     }
-    names = sorted(judges, key=lambda name: JUDGES.index(judges[name]))
-    return [Case(name, partial(_check, folder / f"{name}.hlo", judges[name], platform)) for name in names]
+    return [(folder / f"{name}.hlo", judges[name]) for name in sorted(judges, key=lambda x: JUDGES.index(judges[x]))]
+
+
+def _inputs_of_file(path: Path) -> list[Array]:
+    module = verified_module(Source(path.name, path.read_text()))
+    if (stored := path.with_suffix(".in.npz")).exists():
+        return checked_arrays(read_in_order(stored), parameter_specs(module))
+    return _inputs(module)
 
 
 def _check(path: Path, judge: str, platform: str) -> Iterator[Figures]:
     text = path.read_text()
     module, program = verified_module(Source(path.name, text)), hlocc.compile(text, libraries=False)
-    specs = parameter_specs(module)
-    arrays = checked_arrays(read_in_order(path.with_suffix(".in.npz")), specs) if judge == STORED else _inputs(module)
+    arrays = _inputs_of_file(path)
     results = program.run(arrays, "cuda")
     if judge == STORED:
         stored = read_in_order(path.with_suffix(".out.npz"))

@@ -13,6 +13,7 @@ from hlocc.target import find_target
 from hlocc.tools.inputs import drawn_inputs
 from hlocc.tools.measure import deviation
 from scripts.gpu_kit.cases import Case, Failed, Figures, NotRun, Setting
+from scripts.gpu_kit.exports import run_export
 from scripts.gpu_kit.timing import own_rival, timed_case
 
 LAYERS, TRIPS = 4, 8
@@ -26,11 +27,13 @@ OUTSIDE_KERNELS = ("fuse-loops", "unroll")
 
 def values(setting: Setting) -> list[Case]:
     sizes, runs = ([REHEARSED_SIZE], REHEARSED_RUNS) if setting.rehearsal else (SIZES, RUNS)
-    return [
+    cases = [
         Case(f"{loop}_{rows}x{width}", partial(_compare, chain(rows, width, loop), _draws(width), runs))
         for rows, width in sizes
         for loop in LOOPS
     ]
+    rows, width = sizes[0]
+    return [*cases, Case("c-export", partial(_compare_export, setting, chain(rows, width, "counted"), _draws(width)))]
 
 
 def times(setting: Setting) -> list[Case]:
@@ -87,14 +90,25 @@ def _draws(width: int) -> list[str]:
     return ["normal 0 1", *[f"normal 0 {width**-0.5}"] * LAYERS]
 
 
-def _compare(text: str, draws: list[str], runs: int) -> Iterator[Figures]:
+def _compilations(text: str) -> Iterator[Compilation]:
+    """With dependent launch, and without."""
     target = find_target(default_arch())
     if not target.has_dependent_launch:
         raise NotRun(f"{target.arch} has no dependent launch")
-    early, serial = (
-        Compilation(Source("chain", text), Options(target, dependent_launch=on, disabled_passes=OUTSIDE_KERNELS))
-        for on in (True, False)
-    )
+    for on in (True, False):
+        yield Compilation(Source("chain", text), Options(target, dependent_launch=on, disabled_passes=OUTSIDE_KERNELS))
+
+
+def _compare_export(setting: Setting, text: str, draws: list[str]) -> None:
+    early, serial = _compilations(text)
+    arrays = drawn_inputs(parameter_specs(early.module), draws, 0)
+    expected = hlocc.load(serial.emit("program")).run(arrays, "cuda")
+    if apart := deviation(run_export(setting, early.emit("c"), arrays, like=expected), expected):
+        raise Failed(f"it differs from serial launches by {apart:.2g}")
+
+
+def _compare(text: str, draws: list[str], runs: int) -> Iterator[Figures]:
+    early, serial = _compilations(text)
     # They take turns, so that what the last run left in a buffer is wrong for this one.
     inputs = [drawn_inputs(parameter_specs(early.module), draws, seed) for seed in range(2)]
     expected = [hlocc.load(serial.emit("program")).run(arrays, "cuda") for arrays in inputs]

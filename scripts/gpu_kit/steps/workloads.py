@@ -2,11 +2,9 @@
 
 import json
 from functools import partial
-from pathlib import Path
 
-from hlocc.tools.xla import Xla
 from scripts.gpu_kit.cases import Case, Setting
-from scripts.gpu_kit.timing import timed_case, xla_rival
+from scripts.gpu_kit.timing import compile_file, timed_case, xla_rival
 
 
 def models(setting: Setting) -> list[Case]:
@@ -25,10 +23,6 @@ def _cases(setting: Setting, classes: list[str]) -> list[Case]:
         path = folder / ("small" if setting.rehearsal else "full") / f"{name}.hlo"
         # The manifest's distributions are for the full size, where there are more layers and larger tables.
         inputs = path.with_suffix(".in.npz") if setting.rehearsal else manifest[name]["full_inputs"]
-        rival = xla_rival(setting, "XLA", partial(_compile, path))
+        rival = xla_rival(setting, "XLA", partial(compile_file, path))
         cases.append(timed_case(setting, name, path.read_text, inputs, max(tolerances[name]), rival))
     return cases
-
-
-def _compile(path: Path, xla: Xla) -> bytes:
-    return xla.compile(path.read_text())
