@@ -143,3 +143,8 @@ def test_every_step_has_cases_of_distinct_names_at_full_size(tmp_path):
     for step in STEPS:
         names = [case.name for case in step.cases(Setting(SHARED, tmp_path, rehearsal=False))]
         assert len(set(names)) == len(names) >= step.rehearsed > 0, step.name
+
+
+def test_dependent_launches_are_compared_in_graphs_and_in_the_c_export(kit):
+    printed = kit("--rehearse", "--only=dependent-launch/conditional_8x64,dependent-launch/c-export")
+    assert "| dependent-launch | passed | 2 | 0 | 0 | 0 |" in printed or "needs cc and cuda.h" in printed

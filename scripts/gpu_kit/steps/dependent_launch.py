@@ -10,6 +10,7 @@ from hlocc.diagnostics import Source
 from hlocc.options import Options
 from hlocc.program.signature import parameter_specs
 from hlocc.target import find_target
+from hlocc.tools.c_export import format_c
 from hlocc.tools.inputs import drawn_inputs
 from hlocc.tools.measure import deviation
 from scripts.gpu_kit.cases import Case, Failed, Figures, NotRun, Setting
@@ -103,7 +104,7 @@ def _compare_export(setting: Setting, text: str, draws: list[str]) -> None:
     early, serial = _compilations(text)
     arrays = drawn_inputs(parameter_specs(early.module), draws, 0)
     expected = hlocc.load(serial.emit("program")).run(arrays, "cuda")
-    if apart := deviation(run_export(setting, early.emit("c"), arrays, like=expected), expected):
+    if apart := deviation(run_export(setting, format_c(early.executable), arrays, like=expected), expected):
         raise Failed(f"it differs from serial launches by {apart:.2g}")
 
 

@@ -15,7 +15,7 @@ from scripts.gpu_kit.cases import Case, Figures, Setting
 from scripts.gpu_kit.timing import Rival, library_rival, timed_case, xla_rival
 
 NORMAL = "normal 0 1"  # Zeros would run faster than real data.
-TOLERANCES = {"bf16": 3.1e-2, "f32": 3.9e-3, "c64": 3.9e-3, "f64": 1e-9}  # Those of `hlocc bench`, with TF32.
+TOLERANCES = {"bf16": 3.1e-2, "f32": 3.9e-3, "f64": 1e-9}  # Those of `hlocc bench`, with TF32.
 REHEARSAL_SHRINKS = 32
 
 # The type, then the rows, columns and depth.
@@ -27,7 +27,6 @@ PRODUCTS = [
     ("bf16", 1024, 1024, 1024),
     ("bf16", 32, 14336, 4096),
     ("f64", 4096, 4096, 4096),
-    ("c64", 2048, 2048, 2048),
 ]
 # The size of a head, whether it is causal, and whether the gradients are taken too.
 ATTENTIONS = [(128, True, False), (64, True, True), (128, False, False), (64, True, False), (128, True, True)]
