@@ -221,7 +221,10 @@ def _folded(
     everywhere = digits_of([row, frame.lead.position])
     loads = [x for x in dataflow.reads if x.node not in region and digits_of(x.at) >= everywhere]
     held = sorted(dataflow.held.values(), key=lambda held: region.position[held.matmul.node])
-    loaded_bytes = sum(load.node.shape.dtype.bytes for load in loads)
+    # Narrow elements share a register only if they are neighbours in memory. Others are loaded an array at a time.
+    (position,) = frame.lead.digits
+    unpaired = [4 - x.node.shape.dtype.bytes for x in loads if step_of(x.offset, position) != 1]
+    loaded_bytes = sum(load.node.shape.dtype.bytes for load in loads) + max([0, *unpaired])
     return Outline(region, lead, tuple(held), levels, tuple(outputs), Mixing(), span, passes, loaded_bytes, softmax)
 
 
