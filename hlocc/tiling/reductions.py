@@ -27,21 +27,24 @@ from hlocc.index.folds import (
 )
 from hlocc.index.moves import Access
 from hlocc.ir.graph import Instruction, post_order
-from hlocc.ir.ops import Op
-from hlocc.kernel.steps import Accumulate, Barrier, Clear, Step, Write, along
+from hlocc.ir.ops import Kind, Op
+from hlocc.kernel.steps import Accumulate, Barrier, Clear, Compute, Step, Steps, Write, along
 from hlocc.kernel.storage import Total
 from hlocc.options import Options
 from hlocc.support.frozen import frozen
 from hlocc.target import WARP_SIZE
+from hlocc.tiling.cost import instructions_of
 from hlocc.tiling.loops import THREADS, vector_width
 from hlocc.tiling.reducer import reduce_and_take
 from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Part, Reads, Refusal
-from hlocc.tiling.trace import trace, written
+from hlocc.tiling.trace import extents, trace, written
 
 WIDE_THREADS = 512  # For long rows. More would leave a thread only 64 registers.
 HELD_ELEMENTS = 32  # Of a row, by one thread.
 STREAMED_ELEMENTS = 64  # Of all its arrays in one trip, by a thread of a wide block, which has 128 registers.
+HOISTED_REGISTERS = 48
+WORTH_HOISTING = 4  # Instructions.
 SHORT_FOLD = 32  # One thread can fold fewer positions than this about as fast as several.
 TINY_ROW = 8
 MOST_UNSORTED = 6  # So few steps of a sweep fit the registers in any order.
@@ -180,6 +183,10 @@ def _place(region: Region, hero: Instruction, frame: Arrangement, pieces: Sequen
             yield piece.write_flat(element.offset, own.position.guards + own.along.guards)
 
 
+def _registers(value: Access) -> int:
+    return extents(value.at)[0] * sum(ceil_div(array.dtype.bytes, 4) for array in value.node.shape.arrays())
+
+
 class _Planner:
     """Orders the folds that the writes need into as few sweeps as their dependences allow."""
 
@@ -243,7 +250,43 @@ class _Planner:
         """Go along the axis, taking the steps and folding."""
         totals = [Total(fold, starts_at_initial=not axis.at_level(Level.THREAD)) for fold in folds]
         trip = self._side_by_side([*steps, *(Accumulate(total, axis) for total in totals)])
-        return *map(Clear, totals), *along(axis, trip), *reduce_and_take(totals, axis, self.frame.threads)
+        hoisted = [Compute(values)] if (values := self._invariants(axis, trip)) else []
+        return *map(Clear, totals), *hoisted, *along(axis, trip), *reduce_and_take(totals, axis, self.frame.threads)
+
+    def _invariants(self, axis: Axis, trip: Steps) -> tuple[Access, ...]:
+        """What each trip would work out again for its columns, the costliest first, as far as registers allow.
+
+        LLVM moves no load out of a loop, and so nothing that is computed from one.
+        """
+        loop = axis.at_level(Level.LOOP)
+        if not loop or self.frame.rows:
+            return ()
+
+        def is_invariant(access: Access) -> bool:
+            return digits_of(access.at).isdisjoint(loop)
+
+        def work(access: Access) -> int:
+            behind = post_order([access], lambda x: () if x in self.claimed else self.reads[x])
+            inside = [x.node for x in behind if self.reads[x] and x not in self.claimed]
+            return sum(instructions_of(x) * (fold_size(x) if x.op.kind in FOLDS else 1) for x in inside)
+
+        def needs(access: Access) -> list[Access]:
+            return [] if is_invariant(access) else self.reads[access]
+
+        def source(access: Access) -> Access:
+            while access.node.op.kind is Kind.REINDEX and len(self.reads[access]) == 1:
+                (access,) = self.reads[access]
+            return access
+
+        reached = post_order([need for step in trip for need in step.needs], needs)
+        inner = {digit for x in reached for digit in digits_of(x.at) if digit.level is Level.LOOP}
+        works = {source(x): work(x) for x in reached if is_invariant(x) and inner.isdisjoint(digits_of(x.at))}
+        chosen, registers = [], 0
+        for access in sorted(works, key=lambda x: -works[x]):
+            registers += _registers(access)
+            if works[access] >= WORTH_HOISTING and registers <= HOISTED_REGISTERS:
+                chosen.append(access)
+        return tuple(chosen)
 
     def _side_by_side(self, steps: Sequence[Step]) -> tuple[Step, ...]:
         """Those that share elements stay together, so that a thread need not hold the elements of all at once."""

@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 
+from hlocc.kernel.steps import Compute
 from hlocc.tools.ptxas import assemble
 from tests.kernels.harness import check, compiled
 from tests.support import needs_ptxas
@@ -286,3 +287,19 @@ def test_many_arrays_pass_through_a_row_reduction(count, rows, length):
 def test_many_arrays_in_a_row_reduction_do_not_spill(count, rows, length):
     assembly = assemble(compiled(updates_with_norms(count, rows, length), arch="sm_90a").emit("program"))
     assert {used.spill_bytes for used in assembly.kernels.values()} == {0}
+
+
+def test_what_a_column_shares_is_computed_before_the_loop():
+    outcome = check(
+        """x = f32[300,40] parameter(0)
+        parts = f32[7,40] parameter(1)
+        zero = f32[] constant(0)
+        mean = reduce(parts, zero), dimensions={0}, to_apply=add_f32
+        wide = f32[300,40] broadcast(mean), dimensions={1}
+        centred = subtract(x, wide)
+        total = reduce(centred, zero), dimensions={0}, to_apply=add_f32
+        ROOT both = tuple(centred, total)""",
+        disabled_passes=("split-folds",),
+    )
+    ((part,),) = [schedule.parts for schedule in outcome.schedules]
+    assert [value.node.name for step in part.steps if isinstance(step, Compute) for value in step.values] == ["mean"]
