@@ -11,12 +11,13 @@ from hlocc.codegen.llvm import KernelSource, llvm_text, to_ptx
 from hlocc.codegen.parts import emit_parts
 from hlocc.diagnostics import CompileError
 from hlocc.index.digits import ceil_div
+from hlocc.index.expr import Level
 from hlocc.ir.graph import Instruction
-from hlocc.kernel.steps import View
+from hlocc.kernel.steps import Stage, View, steps_of
 from hlocc.options import Options
 from hlocc.program.thunks import TensorView
 from hlocc.support.frozen import frozen
-from hlocc.target import MAX_THREAD_REGISTERS, REGISTERS, Dim3, Target
+from hlocc.target import MAX_THREAD_REGISTERS, REGISTERS, WARPGROUP_SIZE, Dim3, Target
 from hlocc.tiling.plan import Plan, plan_alike
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Refusal, Schedule, format_schedule
@@ -76,7 +77,8 @@ def generate(fusions: Mapping[Instruction, frozenset[int]], options: Options) ->
             # Warps can trade registers only if ptxas gives them all.
             greedy = "setmaxnreg" in body or _has_registers_to_spare(schedule, options.target)
             threads = schedule.threads if greedy or _needs_a_register_limit(schedule) else None
-            source = KernelSource("", parameters, threads, body, 1 if greedy else None, len(views))
+            least_blocks = 1 if greedy else 2 if _waits_for_indices(schedule) else None
+            source = KernelSource("", parameters, threads, body, least_blocks, len(views))
             name = names.setdefault(source, f"k{len(names)}_{re.sub('[^A-Za-z0-9]+', '_', fusion.name)[:48]}")
             grid, block = (schedule.blocks, 1, 1), (schedule.threads, 1, 1)
             plans.setdefault(name, plan)
@@ -96,6 +98,17 @@ def _plan(fusion: Instruction, options: Options) -> Plan:
 def _needs_a_register_limit(schedule: Schedule) -> bool:
     """Told the size of a block, ptxas keeps to the registers that it can have, but also spills to fit one more."""
     return schedule.threads * MAX_THREAD_REGISTERS > REGISTERS or any(part.tiling for part in schedule.parts)
+
+
+def _waits_for_indices(schedule: Schedule) -> bool:
+    """Whether a product gathers in each step of k, and has the registers for a second block to work meanwhile."""
+    part, *others = schedule.parts
+    tiling = part.tiling
+    if others or not tiling or tiling.problem.span or tiling.raw or part.block_threads != 2 * WARPGROUP_SIZE:
+        return False
+    loads = (load for stage in steps_of(Stage, part.steps) for load in (*stage.sources, *stage.inputs))
+    gathers = any(digit.level is Level.LOOP for load in loads for x in load.offset.lookups for digit in x.digits)
+    return gathers and 2 * part.threads * (tiling.accumulator_registers + tiling.staging_registers) <= REGISTERS
 
 
 def _has_registers_to_spare(schedule: Schedule, target: Target) -> bool:

@@ -63,3 +63,15 @@ def test_the_parts_of_a_long_product_come_to_whole_waves(k):
         ROOT c = dot(a, b), lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}"""
     (part,) = Outcome(compiled(body, arch="sm_90a"), []).schedules[0].parts
     assert 0.95 * 132 <= part.tiling.blocks <= 132
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_a_product_that_gathers_along_k_asks_for_two_blocks_at_once(gathers):
+    rows = "gather(table, i), offset_dims={1}, collapsed_slice_dims={0}, start_index_map={0}, index_vector_dim=1, "
+    rows = rows + "slice_sizes={1,384}" if gathers else "copy(table)"
+    body = f"""table = f32[1000000,384] parameter(0)
+        i = s32[1000000] parameter(1)
+        g = f32[1000000,128] parameter(2)
+        rows = f32[1000000,384] {rows}
+        ROOT c = dot(rows, g), lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}"""
+    assert (".minnctapersm 2" in compiled(body, arch="sm_90a").executable.ptx) == gathers
