@@ -388,7 +388,8 @@ def _gathering_instructions(load: Access) -> int:
 
 def _divisions(offset: Expr) -> int:
     """Instructions to divide anew for each element."""
-    divisions = [atom for atom, _ in offset.terms if isinstance(atom, Quotient | Remainder)]
+    simplified = (unguarded(atom.expr) for atom, _ in offset.terms if isinstance(atom, Quotient | Remainder))
+    divisions = [atom for value in simplified for atom, _ in value.terms if isinstance(atom, Quotient | Remainder)]
     return 3 * sum(any(digit.name.endswith("vector") for digit in atom.digits) for atom in divisions)
 
 

@@ -45,16 +45,17 @@ def test_parts_add_up_to_the_whole(multiplies_padding):
     assert cut_windows >= 10
 
 
-def test_channels_go_last_and_are_padded(monkeypatch):
+@pytest.mark.parametrize("tf32", [False, True])
+def test_channels_go_last_and_are_padded(monkeypatch, tf32):
     monkeypatch.setattr(ChannelsLast, "_pays", lambda *_: True)
     padded = 0
     for seed in SEEDS:
-        node = random_convolution(seed, channels=(1, 3, 7))
-        if replacement := ChannelsLast(Options()).rewrite(node):
+        node = random_convolution(seed, lengths=20, channels=(1, 3, 7), holes=(1, 1, 2))
+        if replacement := ChannelsLast(Options(tf32=tf32)).rewrite(node):
             (new,) = convolutions(replacement)
             padded += new.operands[0].shape.size > node.operands[0].shape.size
             assert new.operands[0].shape.rank - 1 in new.attrs.dim_labels.lhs[:2]
-            assert_same(node, replacement, seed)
+            assert_same(node, replacement, seed, special=(0,) if tf32 else (0, 1))  # Tensor cores multiply padding.
     assert padded >= 10
 
 

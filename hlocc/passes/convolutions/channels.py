@@ -10,7 +10,7 @@ from dataclasses import replace
 from hlocc.index.digits import ceil_div
 from hlocc.index.folds import Matmul
 from hlocc.ir import build
-from hlocc.ir.attrs import Convolution, DimLabels, Dims, Ints, Windowed
+from hlocc.ir.attrs import Convolution, DimLabels, Dims, Ints, PadDim, Windowed
 from hlocc.ir.dimensions import inverse, is_rising, others
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
@@ -29,12 +29,13 @@ GATHER_INSTRUCTIONS = 20  # For an element of a tile, with its index and its gua
 
 
 class ChannelsLast:
-    """Rewrites the instructions of one computation, operands first. No number changes."""
+    """Rewrites the instructions of one computation, operands first."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self._restoring: set[Instruction] = set()  # The transposes back to the layout that the program has.
-        self._arranged: dict[tuple[Instruction, Ints, int], Instruction] = {}
+        self._arranged: dict[tuple[Instruction, Ints], Instruction] = {}
+        self._paddings: dict[tuple[Instruction, tuple[PadDim, ...]], Instruction] = {}
 
     def rewrite(self, node: Instruction) -> Instruction | None:
         if node.op is Op.CONVOLUTION:
@@ -65,10 +66,19 @@ class ChannelsLast:
         labels = DimLabels(
             *(_renumbered(roles, order) for roles, order in zip((labels.lhs, labels.rhs, labels.result), orders))
         )
-        image, weights = self._arrange(image, orders[0], padding), self._arrange(weights, orders[1])
+        margins = [PadDim()] * len(conv.window)
+        if padding and on_tensor_cores(Region.of_nodes((node,)), node, self.options):
+            margins = _margins(node)  # The image is copied anyway, and with its margins a tile needs no guards.
+        window = (
+            replace(dim, pad_low=dim.pad_low - margin.low, pad_high=dim.pad_high - margin.high)
+            for dim, margin in zip(conv.window, margins)
+        )
+        conv = replace(conv, dim_labels=labels, window=tuple(window))
+        image = self._padded(self._arrange(image, orders[0]), (PadDim(), *margins, PadDim(0, padding)))
+        weights = self._arrange(weights, orders[1])
         if not is_gradient:
             weights = zero_padded(weights, labels.rhs[1], high=padding)
-        result = build.convolution(image, weights, replace(conv, dim_labels=labels), node.shape.dtype)
+        result = build.convolution(image, weights, conv, node.shape.dtype)
         if is_gradient and padding:
             result = build.slice_along(result, labels.result[0], 0, channels)
         return self._restored(result, orders[2])
@@ -90,15 +100,18 @@ class ChannelsLast:
             feed.vector < vector and feed.vector * feed.dtype.bytes < VECTOR_BYTES // 2 for feed in problem.feeds
         )
 
-    def _arrange(self, x: Instruction, order: Ints, padding: int = 0) -> Instruction:
+    def _arrange(self, x: Instruction, order: Ints) -> Instruction:
         """A convolution and its filter's gradient share one copy of the image."""
-        if (key := (x, order, padding)) not in self._arranged:
+        if (key := (x, order)) not in self._arranged:
             if x in self._restoring:
                 x, order = x.operands[0], tuple(x.attrs_as(Dims).dimensions[d] for d in order)
             elif x.op is Op.BROADCAST and is_rising(kept := _renumbered(x.attrs_as(Dims).dimensions, order)):
                 x, order = build.broadcast(x.operands[0], (x.shape.dims[d] for d in order), kept), tuple(sorted(order))
-            self._arranged[key] = zero_padded(build.transpose(x, order), len(order) - 1, high=padding)
+            self._arranged[key] = build.transpose(x, order)
         return self._arranged[key]
+
+    def _padded(self, x: Instruction, padding: tuple[PadDim, ...]) -> Instruction:
+        return self._paddings.setdefault((x, padding), build.pad(x, build.constant(0, x.shape.dtype), padding))
 
     def _restored(self, x: Instruction, order: Ints) -> Instruction:
         if (restored := build.transpose(x, inverse(order))) is not x:
@@ -133,6 +146,18 @@ def _is_filter_gradient(node: Instruction) -> bool:
         return batch > feature
     results = math.prod(node.shape.dims[d] for d in conv.dim_labels.result[2:])
     return batch > feature and math.prod(dim.size for dim in conv.window) > results
+
+
+def _margins(node: Instruction) -> list[PadDim]:
+    """The padding that windows reach, which is the same for a convolution and its filter's gradient."""
+    conv, image = node.attrs_as(Convolution), node.operands[0]
+    margins = []
+    for dim, axis, result_axis in zip(conv.window, conv.dim_labels.lhs[2:], conv.dim_labels.result[2:]):
+        reach = (node.shape.dims[result_axis] - 1) * dim.stride + (dim.size - 1) * dim.window_dilation + 1
+        low, high = max(dim.pad_low, 0), max(reach - dim.pad_low - image.shape.dims[axis], 0)
+        is_narrow = low + high <= (MOST_PADDING - 1) * image.shape.dims[axis]
+        margins.append(PadDim(low, high) if is_narrow and dim.base_dilation == 1 else PadDim())
+    return margins
 
 
 def _whole_vectors(channels: int, width: int) -> int:

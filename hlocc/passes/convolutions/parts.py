@@ -148,7 +148,7 @@ def _with_window_cut(node: Instruction, wanted: int, multiplies_padding: bool) -
         taps = build.slice_along(weights, filter_axis, start, stop)
         return convolved(image, taps, replace(dim, size=stop - start, pad_low=low, pad_high=high), 1)
 
-    padded = zero_padded(image, image_axis, dim.pad_low - first * step, dim.pad_high)
+    padded = zero_padded(image, image_axis, dim.pad_low - first * step, max(dim.pad_high, 0))
     frames = _frames(padded, image_axis, parts, each * step, slide + (each - 1) * step + 1)
     taps = split(build.slice_along(weights, filter_axis, first, end), filter_axis, [parts, each])
     images, filters = absorbed(frames, image_axis, labels.lhs[0]), absorbed(taps, filter_axis, labels.rhs[0])
