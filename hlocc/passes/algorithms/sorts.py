@@ -139,7 +139,7 @@ def _sorted(order: Order, entries: Entry, target: Target, mark: str | None) -> E
 def _runs(length: int, longest: int) -> tuple[int, int]:
     """How many, which is a power of two, and how long, which has a large one as a factor."""
     count = power_of_two_above(ceil_div(length, longest))
-    unit = max(power_of_two_below(length // count) // 4, 1)
+    unit = max(power_of_two_below(length // count) // 8, 1)
     return count, ceil_div(length, count * unit) * unit
 
 
