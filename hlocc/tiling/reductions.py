@@ -159,6 +159,8 @@ def _column_frame(
     batch, tile = hardware_digits(Level.BLOCK, batch=outer, tile=ceil_div(vectors, unroll * lanes))
     row, lane = hardware_digits(Level.THREAD, row=threads // lanes, lane=lanes)
     depth = 2 if whole_rows or arrays > 2 or vector > 8 else 4
+    if not whole_rows:
+        depth *= max(4 // vector, 1)  # Narrow loads need more in flight.
     depth = min(depth if unroll * vector <= 8 or not whole_rows else 1, ceil_div(middle, row.size))
     across = Axis((tile, register_digit("unroll", unroll), lane, register_digit("vector", vector)), inner)
     down = Axis((loop_digit("step", ceil_div(middle, depth * row.size)), register_digit("depth", depth), row), middle)
@@ -254,12 +256,12 @@ class _Planner:
         return *map(Clear, totals), *hoisted, *along(axis, trip), *reduce_and_take(totals, axis, self.frame.threads)
 
     def _invariants(self, axis: Axis, trip: Steps) -> tuple[Access, ...]:
-        """What each trip would work out again for its columns, the costliest first, as far as registers allow.
+        """What each trip would work out again for its lines, the costliest first, as far as registers allow.
 
         LLVM moves no load out of a loop, and so nothing that is computed from one.
         """
         loop = axis.at_level(Level.LOOP)
-        if not loop or self.frame.rows:
+        if not loop or (self.frame.rows and self.frame.columns):
             return ()
 
         def is_invariant(access: Access) -> bool:

@@ -303,3 +303,19 @@ def test_what_a_column_shares_is_computed_before_the_loop():
     )
     ((part,),) = [schedule.parts for schedule in outcome.schedules]
     assert [value.node.name for step in part.steps if isinstance(step, Compute) for value in step.values] == ["mean"]
+
+
+def test_what_a_long_row_shares_is_computed_before_each_sweep():
+    outcome = check(
+        """x = f32[2,20000] parameter(0)
+        s = f32[2] parameter(1)
+        zero = f32[] constant(0)
+        top = reduce(x, zero), dimensions={1}, to_apply=maximum_f32
+        shift = remainder(s, top)
+        wide = f32[2,20000] broadcast(shift), dimensions={0}
+        moved = subtract(x, wide)
+        ROOT total = reduce(moved, zero), dimensions={1}, to_apply=add_f32""",
+        disabled_passes=("split-folds",),
+    )
+    ((part,),) = [schedule.parts for schedule in outcome.schedules]
+    assert [value.node.name for step in part.steps if isinstance(step, Compute) for value in step.values] == ["shift"]
