@@ -12,6 +12,7 @@ from hlocc.options import Options
 from hlocc.passes.attention.axes import Mismatch, TooCoarse, fresh, joined
 from hlocc.passes.attention.extra_logits import split_off_extra_logits
 from hlocc.passes.attention.logsumexp import online_logsumexp
+from hlocc.passes.attention.plain_products import as_multiplications
 from hlocc.passes.attention.rewrite import Rewriter
 from hlocc.passes.attention.scores import Scores, derived_from_dots, is_maximum
 from hlocc.passes.manager import Pass, note_fired
@@ -23,9 +24,13 @@ def fuse_attention(module: Module, options: Options) -> Module:
     def fused(computation: Computation) -> Computation:
         derived = derived_from_dots(computation)
         result, count = _fused(computation, derived, options)
-        if splitting := split_off_extra_logits(computation, derived):
-            split = _substituted(computation, splitting)
-            other, more = _fused(split, derived_from_dots(split), options)
+        respelt = computation
+        for respell in (as_multiplications, split_off_extra_logits):
+            if replacements := respell(respelt, derived):
+                respelt = _substituted(respelt, replacements)
+                derived = derived_from_dots(respelt)
+        if respelt is not computation:
+            other, more = _fused(respelt, derived, options)
             return other if more > count else result  # Only fused attention is free to round so.
         return result
 

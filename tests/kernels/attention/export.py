@@ -162,6 +162,15 @@ def backward_dropout(q, k, v, cotangent, kept):
     return gradients(attend, q, k, v, cotangent)
 
 
+@case(*[(BF16, 2, 3, 70, 16)] * 4, (BF16, 3))
+def backward_head_mask(q, k, v, cotangent, heads):
+    def attend(q, k, v):
+        weights = jax.nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k) / 4)
+        return jnp.einsum("...hqk,h->...hqk", weights, heads) @ v
+
+    return gradients(attend, q, k, v, cotangent)
+
+
 @case(*[(BF16, 1, 200, 16)] * 4, (jnp.int32,))
 def backward_offset(q, k, v, cotangent, offset):
     def attend(q, k, v):
