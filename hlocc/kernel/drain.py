@@ -36,7 +36,8 @@ def _waited(steps: Steps, flying: InFlight, memory: SharedMemory) -> tuple[Steps
             result.append(WaitWrites(pending, tuple(x for x, later in flying.items() if later >= pending)))
             flying = {buffer: later for buffer, later in flying.items() if later < pending}
         if isinstance(step, WriteBoxes):
-            result.append(ProxyFence())
             flying = {buffer: later + 1 for buffer, later in flying.items()} | {step.buffer: 0}
         result.append(step)
+        if any(write.buffer in stored for write in steps_of(WriteBoxes, steps)):
+            result.append(ProxyFence())  # At once, so that whichever barrier orders the stores comes after it.
     return tuple(result), flying
