@@ -9,17 +9,20 @@ from hlocc.kernel.steps import (
     Barrier,
     CommitCopies,
     InitRing,
+    PassTurn,
     ProxyFence,
     Signal,
     Sync,
+    TakeTurn,
     Wait,
     WaitCopies,
     WaitMma,
     WaitWrites,
 )
 from hlocc.kernel.storage import MBARRIER_BYTES
-from hlocc.target import WARPGROUP_SIZE
+from hlocc.target import WARP_SIZE, WARPGROUP_SIZE
 
+ARRIVE = "mbarrier.arrive.shared::cta.b64 _, [$0];"
 ROLE_BARRIER = 15  # Barrier 0 is the whole block's, and those after it are the warpgroups'.
 
 
@@ -52,10 +55,13 @@ def emit_sync(k: Kernel, step: Sync) -> None:
                 for i, arrivals in enumerate([full] * ring.stages + [empty] * ring.stages):
                     issue(f"mbarrier.init.shared::cta.b64 [$0+{i * MBARRIER_BYTES}], {arrivals};", first)
         case Wait(ring, state):
-            # It waits for the end of the phase of this parity. A new mbarrier counts as past an odd one.
-            attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
-            text = NEWLINE.join(["{", ".reg .pred done;", "again:", attempt, "@!done bra again;", "}"])
-            issue(text, k.shared.mbarrier(ring, state), k.shared.parity(ring) ^ int(state == "empty"))
+            _wait(k.shared.mbarrier(ring, state), k.shared.parity(ring) ^ int(state == "empty"))
+        case TakeTurn(ring):
+            second = warpgroup_index(builder)
+            _wait(k.shared.mbarrier(ring, "empty") - second * MBARRIER_BYTES, k.shared.parity(ring) ^ second ^ 1)
+        case PassTurn(ring):
+            mbarrier = k.shared.mbarrier(ring, "full") + warpgroup_index(builder) * MBARRIER_BYTES
+            predicated((thread_index(builder) & WARP_SIZE - 1).eq(0), ARRIVE, [], mbarrier)
         case Signal(ring, state, bytes=size) if size:
             issue(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", k.shared.mbarrier(ring, state))
         case Signal(ring, state, threads, _, lag, guards):
@@ -63,4 +69,11 @@ def emit_sync(k: Kernel, step: Sync) -> None:
             if threads > 1:
                 is_first = (thread_index(builder) & threads - 1).eq(0)
                 speaks = is_first & speaks if isinstance(speaks, Value) else is_first
-            predicated(speaks, "mbarrier.arrive.shared::cta.b64 _, [$0];", [], k.shared.mbarrier(ring, state, lag))
+            predicated(speaks, ARRIVE, [], k.shared.mbarrier(ring, state, lag))
+
+
+def _wait(mbarrier: Value, parity: Value) -> None:
+    """For the end of the phase of this parity. A new mbarrier counts as past an odd one."""
+    attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
+    text = NEWLINE.join(["{", ".reg .pred done;", "again:", attempt, "@!done bra again;", "}"])
+    mbarrier.builder.asm(text, [], mbarrier, parity, ordered=True)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from hlocc.index.digits import ceil_div
-from hlocc.kernel.steps import Custom, Steps, flattened
+from hlocc.kernel.steps import Custom, PingPong, Steps, flattened, steps_of
 from hlocc.kernel.storage import MBARRIER_BYTES, Buffer, Ring
 from hlocc.support.frozen import frozen
 
@@ -53,6 +53,7 @@ def allocate(steps: Steps) -> SharedMemory:
         taken.append((range(start, start + size), life))
         addresses.update(zip(buffers, (start + offset for offset in offsets)))
 
+    stage_bytes |= {mark.ring: 0 for mark in steps_of(PingPong, steps)}
     end, mbarriers = max((place.stop for place, _ in taken), default=0), {}
     for ring in stage_bytes:
         if ring.has_mbarriers:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from hlocc.kernel.allocate import SharedMemory
 from hlocc.kernel.drain import drain
 from hlocc.kernel.overlap import overlap
+from hlocc.kernel.ping_pong import ping_pong
 from hlocc.kernel.pipeline import pipeline
 from hlocc.kernel.specialise import specialise
 from hlocc.kernel.steps import Steps
@@ -17,6 +18,7 @@ def lowerings(steps: Steps, threads: int, memory: SharedMemory) -> Iterator[tupl
     yield "pipeline", (steps := pipeline(steps, threads))
     yield "specialise", (steps := specialise(steps, threads))
     yield "overlap", (steps := overlap(steps))
+    yield "ping-pong", (steps := ping_pong(steps))
     yield "wait", (steps := wait_for_products(steps, memory))
     yield "drain", (steps := drain(steps, memory))
     yield "barriers", place_barriers(steps, threads, memory)

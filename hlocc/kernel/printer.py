@@ -73,6 +73,8 @@ def _heading(step: s.Step) -> str:
             return f"round {stage.buffer.name} to tf32"
         case s.Fetch(value, buffer):
             return f"fetch {_element(value)} = {buffer.name}"
+        case s.PingPong():
+            return "ping-pong"
         case s.Advance(ring):
             return f"advance {ring.name}"
         case s.Clear(registers):
@@ -114,6 +116,10 @@ def _sync(step: s.Sync) -> str:
             return f"wait for mma, leaving {pending}"
         case s.WaitWrites(pending):
             return f"wait for writes, leaving {pending}"
+        case s.TakeTurn(ring):
+            return f"take {ring.name}"
+        case s.PassTurn(ring):
+            return f"pass {ring.name}"
         case s.ProxyFence():
             return "proxy fence"
         case s.InitRing(ring, full, empty):

@@ -368,6 +368,13 @@ class Mma(Step):
 
 
 @frozen
+class PingPong(Step):
+    """Marks a loop whose two warpgroups are to take turns at its products. `ping_pong.py` replaces it."""
+
+    ring: Ring
+
+
+@frozen
 class Accumulate(Step):
     """Fold in the positions of an axis that this thread holds in this trip."""
 
@@ -540,6 +547,20 @@ class Signal(Sync):
     bytes: int = 0  # That TMA is still to bring.
     lag: int = 0
     guards: tuple[Within, ...] = ()
+
+
+@frozen
+class TakeTurn(Sync):
+    """The first warpgroup waits until the ring's stage is empty, and the second until it is full."""
+
+    ring: Ring
+
+
+@frozen
+class PassTurn(Sync):
+    """Each warp of the first warpgroup signals that it is full, and each of the second that it is empty."""
+
+    ring: Ring
 
 
 def flattened(steps: Iterable[Step]) -> Iterator[Step]:

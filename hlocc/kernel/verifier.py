@@ -23,6 +23,7 @@ from hlocc.kernel.steps import (
     Let,
     Loop,
     Mma,
+    PassTurn,
     Persist,
     ProxyFence,
     Role,
@@ -31,6 +32,7 @@ from hlocc.kernel.steps import (
     State,
     Step,
     Steps,
+    TakeTurn,
     Wait,
     WaitCopies,
     WaitMma,
@@ -108,6 +110,7 @@ def verify(steps: Steps, threads: int, memory: SharedMemory, target: Target) -> 
     if not memory.addresses:
         return
     _check_arrivals(steps)
+    _check_turns(steps)
     _check_registers(steps_of(Role, steps), threads)
     enough = 1 + max((ring.stages for ring in memory.stage_bytes), default=1)  # Trips, to go round every ring.
     data_decides = any(isinstance(x, While | If) or (isinstance(x, Loop) and x.stop.terms) for x in flattened(steps))
@@ -124,11 +127,23 @@ def _check_arrivals(steps: Steps) -> None:
                 raise Unsound(f"the mbarriers of '{signal.ring.name}' are not made for {arrivals} arrivals")
 
 
+def _check_turns(steps: Steps) -> None:
+    """A warpgroup that does not wait for its turn may signal twice in one phase."""
+    turns = [type(step) for step in flattened(steps) if isinstance(step, TakeTurn | PassTurn)]
+    if turns != [TakeTurn, PassTurn] * (len(turns) // 2):
+        raise Unsound("a turn is not both taken and passed on")
+
+
 def _check_registers(roles: list[Role], threads: int) -> None:
     """A role that asks for more than the others have given up would wait for ever."""
     start = REGISTERS // threads // REGISTER_STEP * REGISTER_STEP
     if sum(role.threads * (role.registers or start) for role in roles) > threads * start:
         raise Unsound(f"its roles ask for more than the {start} registers a thread that the block starts with")
+
+
+def _turn_states(warp: _Warp) -> tuple[State, State]:
+    """What it waits for to take its turn, and what it signals to pass it on."""
+    return ("empty", "full") if warp.first_thread < WARPGROUP_SIZE else ("full", "empty")
 
 
 def _merge(into: Clock, other: Clock) -> None:
@@ -159,6 +174,10 @@ class _Run:
             for role in steps_of(Role, steps)
             for signal in steps_of(Signal, role.steps)
         }
+        for role in steps_of(Role, steps):
+            for turn in steps_of(TakeTurn, role.steps):
+                for warp in [warp for warp in self.warps if warp.role is role]:
+                    self.signallers.setdefault((turn.ring, _turn_states(warp)[1]), set()).add(warp)
         self.tma_time = 0
 
     def finish(self) -> None:
@@ -197,6 +216,10 @@ class _Run:
                     yield from self._run(warp, step.steps if step is warp.role else ())
                 case Barrier():
                     yield from self._meet(warp, step.threads)
+                case TakeTurn(ring):
+                    yield from self._wait(warp, Wait(ring, _turn_states(warp)[0]))
+                case PassTurn(ring):
+                    self._signal(warp, Signal(ring, _turn_states(warp)[1]))
                 case Wait():
                     yield from self._wait(warp, step)
                 case _:

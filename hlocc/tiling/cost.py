@@ -66,6 +66,8 @@ def instructions_of(node: Instruction) -> int:
     if node.calls:
         return sum(instructions_of(inner) for inner in node.calls[0].instructions if inner.operands)
     dtype = node.operands[0].shape.dtype if node.operands else node.shape.dtype
+    if node.op is Op.CONVERT and dtype in (DType.F8E4M3FN, DType.F8E5M2):
+        return 2  # These are widened by the hardware, or by a shift.
     count = len(node.operands) if node.op.kind is Kind.MOVE else INSTRUCTIONS.get(node.op, 1)
     return count * SLOWDOWN.get(dtype, 8 if dtype.is_float and dtype.bits <= 8 else 1)
 

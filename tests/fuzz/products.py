@@ -60,8 +60,22 @@ class Writer:
     def operand(self, rows, depth):
         """A matrix, and which of its two last dimensions is k."""
         is_k_major = self.chooser.random() < 0.6
-        x = self.parameter((*self.batch, *((rows, depth) if is_k_major else (depth, rows))))
+        dims = *self.batch, *((rows, depth) if is_k_major else (depth, rows))
+        x = self.quantised(dims) if self.chooser.random() < 0.15 else self.parameter(dims)
         return self.apply("abs", x) if self.chooser.random() < 0.1 else x, int(is_k_major)
+
+    def quantised(self, dims):
+        """From bytes, each of which may hold two neighbours, and perhaps scaled along one dimension."""
+        axis = len(dims) - self.chooser.choice([1, 2])
+        if dims[axis] % 2 == 0 and self.chooser.random() < 0.4:
+            x = self.parameter((*dims[:axis], dims[axis] // 2, 1, *dims[axis + 1 :]), "s8")
+            pair = f"concatenate({x[0]}, {self.apply('sign', x)[0]}), dimensions={{{axis + 1}}}"
+            x = self.reshape(self.add("s8", (*x[2][: axis + 1], 2, *dims[axis + 1 :]), pair), dims)
+        else:
+            x = self.parameter(dims, self.chooser.choice(["s8", "s8", "f8e4m3fn"]))
+        x, axis = self.to(x, self.dtype), len(dims) - self.chooser.choice([1, 2])
+        scale = self.broadcast(self.apply("sign", self.parameter([dims[axis]])), dims, [axis])
+        return self.apply("multiply", x, scale) if self.chooser.random() < 0.5 else x
 
     def dot(self, left, right):
         (a, a_k), (b, b_k), rank = left, right, len(self.batch)
@@ -184,9 +198,25 @@ def plain(w):
     return [w.altered(w.product(w.size(long=0.4), w.size(long=0.4)))]
 
 
+def ragged(w):
+    """Rows or a contraction, in groups of which some are empty."""
+    length, m, n, groups = w.size(long=0.5), w.size(long=0.3), w.size(), w.chooser.randint(1, 9)
+    sizes = [w.chooser.choice([0, w.chooser.randint(0, 3 * length // groups)]) for _ in range(groups)]
+    x, given = w.parameter((length, m)), w.add("s32", [groups], f"constant({{{','.join(map(str, sizes))}}})")
+    given = w.add("s32", [groups], f"opt-barrier({given[0]})")
+    if w.chooser.random() < 0.5:
+        y, dims, numbers = w.parameter((length, n)), (groups, m, n), "{0}, rhs_contracting_dims={0}"
+    else:
+        y, dims = w.quantised((groups, m, n)), (length, n)
+        numbers = "{1}, rhs_contracting_dims={1}, rhs_group_dims={0}"
+    operation = f"ragged-dot({x[0]}, {y[0]}, {given[0]}), lhs_ragged_dims={{0}}, lhs_contracting_dims={numbers}"
+    return [w.altered(w.add("f32", dims, operation))]
+
+
 def generate(seed):
     w = Writer(random.Random(f"products {seed}"))
-    module = graph_of(w.text(w.chooser.choice([folded, folded, argmin, chain, chain, chain, several, mixed, plain])(w)))
+    kinds = [folded, folded, argmin, chain, chain, chain, several, mixed, plain, plain, ragged]
+    module = graph_of(w.text(w.chooser.choice(kinds)(w)))
     numbers = np.random.default_rng(seed)
     shapes = [parameter.shape for parameter in module.entry.parameters]
     return Case(module, [numbers.integers(-2, 3, shape.dims).astype(shape.dtype.numpy) for shape in shapes])

@@ -42,6 +42,7 @@ KERNELS = {
     "attention by mma": (ATTENTION, "sm_80", "mma 64x64"),
     "attention by tma": (ATTENTION, "sm_90a", "tma-once 128x64"),
     "persistent attention": (ATTENTION, "sm_90a", "tma 128x64"),
+    "ping-pong": (ATTENTION, "sm_90a", "ping-pong 128x64"),
     "reduction": (REDUCTION, "sm_80", None),
 }
 

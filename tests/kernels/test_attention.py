@@ -16,6 +16,7 @@ from hlocc.runtime.host import Host
 from hlocc.sim.simulator import Simulator
 from hlocc.target import TARGETS
 from hlocc.tiling.metrics import flops
+from hlocc.tiling.tuning import tilings
 from hlocc.tools.explain.explanation import Explanation
 from tests.kernels.harness import Outcome
 from tests.kernels.test_hopper import needs_nvdisasm, sass_of
@@ -144,6 +145,7 @@ def arrays_of_scores(outcome):
         ("backward_through_maximum", "sm_90a", 0),
         ("maximum_in_the_loss", "sm_80", 0),
         ("backward_sinks", "sm_80", 0),
+        ("backward_head_mask", "sm_80", 0),
         ("backward_temperature", "sm_80", 0),
         ("backward_bias", "sm_80", 1),
         ("weights_returned", "sm_90a", 1),
@@ -156,6 +158,18 @@ def test_only_scores_that_are_asked_for_are_written(name, arch, written):
 @pytest.mark.parametrize("name", ["over_heads", "logsumexp_returned"])
 def test_near_misses_stay_apart(name):
     assert not attentions(check(source(name)))
+
+
+@pytest.mark.parametrize("engine", ["tma", "ping-pong", "ping-pong-once"])
+@pytest.mark.parametrize("name", ["capped_window", "backward"])
+def test_tuning_can_try_persistent_blocks_and_ping_pong(name, engine):
+    schedules = [schedule for schedule in profiled(source(name)).schedules if schedule.parts[0].title == "attention"]
+    options, forced = compiled(source(name)).options, []
+    for schedule in schedules:
+        choices = [text for text in tilings(schedule, options) if text.split()[0] == engine]
+        forced += [(str(part.tiling.problem), text) for part in schedule.parts for text in choices[:1]]
+    parts = attentions(check(source(name), tiles=tuple(forced)))
+    assert any(str(part.tiling.tiles).split()[0] == engine for part in parts)
 
 
 def test_a_row_with_only_sinks_gives_zeros():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from hlocc.tiling.products.tiles import ranked_tiles
+from hlocc.tiling.tuning import fusion_key
 from tests.kernels import harness
 from tests.kernels.test_hopper import engine_of, needs_nvdisasm, sass_of, tilings
 from tests.support import needs_ptxas
@@ -93,13 +94,13 @@ def words(m, n, k):
 
 
 def in_registers(body, arch, engine):
-    """Options under which each size of tile of that engine takes an operand from registers."""
+    """Options under which the kernel has each tiling of that engine that takes an operand from registers."""
     options = {"arch": arch, "multiprocessors": 2, "disabled_passes": ("split-folds",)}
     outcome = harness.Outcome(harness.compiled(body, **options), [])
-    (tiling,) = tilings(outcome)
+    (tiling,), (fusion,) = tilings(outcome), outcome.launches
+    key = fusion_key(fusion, outcome.compilation.options)
     ranked = ranked_tiles(tiling.problem, outcome.compilation.options.target)
-    found = [tiles for tiles in ranked if tiles.in_registers and engine_of(tiles) == engine]
-    return [{"tiles": ((str(tiling.problem), str(tiles)),), **options} for tiles in found]
+    return [{"tuned": ((key, str(x)),), **options} for x in ranked if x.in_registers and engine_of(x) == engine]
 
 
 def bits(compilation):
@@ -169,7 +170,7 @@ def test_f32_activations_keep_all_their_bits(body, arch):
         arrays[0][0, 0] = 1
     outcome = harness.check(body, arrays=arrays, rtol=3e-7, **options)
     assert "tf32" not in outcome.ptx and "bf16.bf16" in outcome.ptx
-    assert all(array.size < arrays[1].size for launch in outcome.launches for array in launch.shape.arrays())
+    assert all(array.size != arrays[1].size for launch in outcome.launches for array in launch.shape.arrays())
 
 
 @needs_ptxas

@@ -22,6 +22,7 @@ from hlocc.kernel.steps import (
     Pack,
     PeekMaximum,
     Persist,
+    PingPong,
     Reduce,
     Renew,
     Rescale,
@@ -31,7 +32,7 @@ from hlocc.kernel.steps import (
     Take,
     When,
 )
-from hlocc.kernel.storage import Accumulator, Fragments, Total
+from hlocc.kernel.storage import Accumulator, Fragments, Ring, Total
 from hlocc.options import Options
 from hlocc.tiling.precision import piece_count
 from hlocc.tiling.products.box_writes import epilogue_by_tma
@@ -121,6 +122,8 @@ class _Folder:
         if phase.is_loop:
             masking = self._masking(folds, each_trip)
             with self.multiplier.scope(step) as body:
+                if self.places.tiles.is_ping_pong and phase.accumulators:
+                    body.append(PingPong(Ring("turns", 1, has_mbarriers=True)))
                 multiplying = self.multiplier.multiply(dataflow.held[access] for access in each_trip)
                 started = len(multiplying) - len(each_trip)  # The rest take the results.
                 body += [*multiplying[:started], *self._early_loads(terms), *multiplying[started:]]

@@ -10,8 +10,9 @@ from hlocc.index.digits import ceil_div, loop_digit, register_digit
 from hlocc.index.expr import ZERO, Digit, Expr, Within, digits_of
 from hlocc.index.moves import Access
 from hlocc.ir.dtypes import DType
+from hlocc.ir.ops import Kind
 from hlocc.kernel.layouts import RegisterLayout, TileLayout
-from hlocc.kernel.steps import Clear, Compute, Fetch, Mma, Pack, Stage, Step, Steps, Take
+from hlocc.kernel.steps import Clear, Compute, Fetch, Mma, Pack, Stage, Step, Steps, Take, steps_of
 from hlocc.kernel.storage import Accumulator, Buffer, Fragments, Ring, SharedTile
 from hlocc.tiling.products.boxes import find_boxes
 from hlocc.tiling.products.dataflow import Held
@@ -22,7 +23,9 @@ from hlocc.tiling.products.problem import Feed, Raw
 from hlocc.tiling.products.raw import held_position, held_row, loads_of, only_load
 from hlocc.tiling.products.zeros import as_guards, zeroing
 from hlocc.tiling.schedule import Reads, Refusal
-from hlocc.tiling.trace import trace
+from hlocc.tiling.trace import extents, trace
+
+MOST_HOISTED = 16  # Registers.
 
 
 class NotBoxes(Exception):
@@ -84,10 +87,26 @@ class Multiplier:
                         steps, body[:] = steps + invariants, trip
                     else:
                         body.append(self._mma(held, registers, digit.expr * depth))
+            steps += self._shared_by_trips(body, digit)
             steps += [*map(Clear, accumulators.values()), *bounding(margins, digit).loop(digit, tuple(body), f"_k{k}")]
         for accumulators in by_depth.values():
             steps += [Take(registers, self.places.accumulated(held)) for held, registers in accumulators.items()]
         return tuple(steps)
+
+    def _shared_by_trips(self, body: Sequence[Step], trip: Digit) -> list[Step]:
+        """What a computed operand needs in every step of k, such as a row's mean, is worked out once."""
+        region, found = self.places.outline.region, []
+
+        def claim(access: Access) -> list[Access] | None:
+            return None if access.node.op.kind is Kind.REINDEX or trip in digits_of(access.at) else []
+
+        for stage in steps_of(Stage, body):
+            if not stage.copy.is_asynchronous:
+                own = digits_of(stage.value.at) - {trip}
+                reads = trace(region, [stage.value], claim)
+                found += [x for x in reads if x.node.op.kind is not Kind.REINDEX and x.at and digits_of(x.at) <= own]
+        is_little = sum(extents(access.at)[0] for access in found) <= MOST_HOISTED
+        return [Compute(tuple(found))] if found and is_little else []
 
     def _margins(self, products: Sequence[Held], position: Expr) -> list[Expr]:
         """Where any of these is negative, all their operands are zero."""

@@ -147,6 +147,7 @@ class Tiles:
     by_tma: bool = False  # Then a further warpgroup fetches the operands.
     is_persistent: bool = False
     has_epilogue_role: bool = False  # Whether yet another runs each tile's epilogue during the next tile's product.
+    is_ping_pong: bool = False  # Whether its two warpgroups take turns to start their products.
     in_registers: Literal["left", "right"] | None = None  # The operand that is staged raw. Warps share out its side.
 
     def __str__(self) -> str:
@@ -154,6 +155,8 @@ class Tiles:
         name = self.atom.name
         if self.by_tma:
             name = "relay" if self.has_epilogue_role else "tma" if self.is_persistent else "tma-once"
+        if self.is_ping_pong:
+            name = name.replace("tma", "ping-pong")
         raw = f", {self.in_registers} in registers" if self.in_registers else ""
         return f"{name} {self.m}x{self.n}x{self.k} in {self.stages} stages{raw}"
 

@@ -12,7 +12,7 @@ from hlocc.kernel.layouts import PANEL_BYTES
 from hlocc.kernel.specialise import LIGHT_COLUMNS
 from hlocc.options import Options
 from hlocc.support.memo import memo
-from hlocc.target import KIB, Target
+from hlocc.target import KIB, WARPGROUP_SIZE, Target
 from hlocc.tiling.cost import least_us, tiling_us
 from hlocc.tiling.products.problem import Problem, Tiles, Tiling, padded
 
@@ -222,11 +222,22 @@ def _fed_by_tma(tiling: Tiling, target: Target) -> Iterator[Tiling]:
     if problem.span:  # Its results are computed in the accumulators' layout, and so are staged all at once.
         for is_persistent in (False, True):
             staged = (_with(tiling, stages=stages, is_persistent=is_persistent) for stages in (4, 3, 2))
-            yield from [fitting for fitting in staged if fitting.shared_bytes <= room][:1]
+            for fitting in [fitting for fitting in staged if fitting.shared_bytes <= room][:1]:
+                yield fitting
+                if _may_ping_pong(fitting):  # The cost model cannot tell it apart, so only tuning picks it.
+                    yield _with(fitting, is_ping_pong=True)
     elif all((x.k or 0) * x.right.dtype.bytes >= SHORTEST_PIPELINE * PANEL_BYTES for x in problem.products):
         yield from _in_chunks(_with(tiling, is_persistent=True, stages=4), room)
         # An epilogue role is worth a stage, if that lets the consumers hand over their whole tile at once.
         yield from _in_chunks(_with(tiling, is_persistent=True, stages=3, has_epilogue_role=True), room)
+
+
+def _may_ping_pong(tiling: Tiling) -> bool:
+    """With two warpgroups, and one loop in which each trip's products are started together."""
+    problem = tiling.problem
+    is_flat = all(tiling.depth_trips(product) == 1 for product in problem.products)
+    is_pair = max(product.level for product in problem.products) == problem.passes == 1
+    return tiling.tiles.threads == 2 * WARPGROUP_SIZE and tiling.trips > 1 and is_flat and is_pair
 
 
 def _in_chunks(tiling: Tiling, room: int) -> Iterator[Tiling]:
