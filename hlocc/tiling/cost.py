@@ -24,7 +24,7 @@ from hlocc.target import MAX_THREAD_REGISTERS, REGISTERS, WARP_SIZE, WARPGROUP_S
 from hlocc.tiling.products.problem import Problem, Raw, Tiling
 from hlocc.tiling.region import Region
 from hlocc.tiling.schedule import Part, Schedule
-from hlocc.tiling.trace import extents
+from hlocc.tiling.trace import extents, repetitions
 
 LAUNCH_US = 2.0
 LOAD_LATENCY_US = 0.3
@@ -348,6 +348,7 @@ def _instructions(region: Region, part: Part) -> tuple[int, int, int]:
     inside = region.position
     stages = steps_of(Stage, part.steps) if part.tiling and part.tiling.tiles.by_tma else []
     by_tma = {box.view.node for stage in stages for box in stage.boxes}
+    again = {} if part.tiling else repetitions(region, part.reads)
     for access, needs in part.reads.items():
         node, at, _ = access
         if node not in inside:
@@ -364,6 +365,7 @@ def _instructions(region: Region, part: Part) -> tuple[int, int, int]:
                 at = (*at, part.window.position) if part.window else tuple([i for x in (access, *needs) for i in x.at])
             unrolled, repeats = extents(at)
             code = each * unrolled
+        repeats *= again.get(access, 1)
         size += code
         executed += code * repeats
         iterations = max(iterations, repeats)

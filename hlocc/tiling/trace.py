@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Iterable
 
-from hlocc.index.expr import Index, Level, Term, digits_of
+from hlocc.index.expr import Digit, Index, Level, Term, digits_of
 from hlocc.index.folds import FOLDS, Axis, fold_needs, serial_axis
 from hlocc.index.moves import Access, alternatives
+from hlocc.ir.graph import post_order
 from hlocc.ir.ops import Kind, Op
 from hlocc.kernel.steps import Write
 from hlocc.support.memo import memo
@@ -66,6 +67,36 @@ def _needs(access: Access) -> list[Access]:
 
 def own_axis(region: Region, fold: Access) -> Axis:
     return serial_axis(fold.node, fold.at, f"fold{region.position[fold.node]}")
+
+
+def repetitions(region: Region, reads: Reads) -> dict[Access, int]:
+    """How many times over some elements are computed, because one thread's fold is inside another's loop.
+
+    Work moves out of the innermost loops if it does not depend on them, but a loop never does.
+    """
+    loops: dict[Access, Digit] = {}
+    for access, needs in reads.items():
+        if access.node.op.kind in FOLDS and access.node in region:
+            step = own_axis(region, access).digits[0]
+            if step.size > 1 and any(step in digits_of(need.at) for need in needs):
+                loops[access] = step
+    if len(loops) < 2:
+        return {}
+
+    def trips(digits: Iterable[Digit]) -> int:
+        return math.prod(digit.size for digit in digits)
+
+    around: dict[Access, tuple[Digit, ...]] = {}  # Outermost first.
+    found = {}
+    for access in reversed(post_order(list(loops), reads.__getitem__)):
+        outer, own = around.get(access, ()), digits_of(access.at)
+        inner = (*outer, loops[access]) if access in loops else outer
+        while outer and access not in loops and outer[-1] not in own:
+            outer = outer[:-1]
+        found[access] = trips(digit for digit in outer if digit not in own)
+        for need in reads[access]:
+            around[need] = max(around.get(need, ()), inner, key=trips)
+    return found
 
 
 def written(writes: Iterable[Write]) -> list[Access]:

@@ -13,7 +13,7 @@ from hlocc.tiling.plan import plan_alike
 from hlocc.tiling.products.tiles import best_tiles, ranked_tiles
 from hlocc.tiling.tuning import products_of
 from tests.fuzz.products import generate
-from tests.kernels.harness import compiled
+from tests.kernels.harness import check, compiled
 
 SIZES = (8, 64, 200, 512, 768, 1024, 1920, 2048, 3072, 4096, 8192)
 
@@ -55,3 +55,17 @@ def test_the_quick_search_finds_the_first_of_the_ranking(multiprocessors):
     for problem in [*problems, *(replace(problem, batch=7, m=4096) for problem in problems)]:
         assert best_tiles(problem, options.target)[0] == ranked_tiles(problem, options.target)[0]
     assert len(problems) >= 20
+
+
+@pytest.mark.parametrize("width", [8, 12, 16])
+def test_a_deep_chain_of_narrow_products_is_not_nested_without_end(width):
+    """A thread that folds alone computes the layer before once for each trip of its loop."""
+
+    def instructions(depth):
+        lines = [f"x0 = s32[64,{width}] parameter(0)", f"w = s32[{width},{width}] parameter(1)"]
+        for i in range(depth):
+            lines.append(f"y{i} = s32[64,{width}] dot(x{i}, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}")
+            lines.append(f"x{i + 1} = s32[64,{width}] abs(y{i})")
+        return check("\n".join(lines)).total("instructions")
+
+    assert instructions(9) < 6 * instructions(3)
