@@ -172,3 +172,14 @@ def test_a_chain_of_updates_is_a_few_launches(width):
         return [x]
 
     assert checked([(12, width)], recurrence, donated=[0]).stats["launches"] <= 3
+
+
+def test_a_large_fill_is_not_made_long_before_its_loop():
+    def twice(x):
+        for turn in range(2):
+            filled = x.lift(turn).broadcast((32, *x.dims))
+            _, stacked = loop(32, [x, filled], lambda i, x, ys: (x * 3 + i, ys.updated(0, i, x)))
+            x = stacked.sum([0])
+        return [x]
+
+    assert compiled([(2**20,)], twice).stats["temp_bytes"] < 1.2 * 2**27

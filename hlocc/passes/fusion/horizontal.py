@@ -14,6 +14,7 @@ SHORT_US = (
     4 * LAUNCH_US
 )  # Longer kernels of different kinds would cost each other more occupancy than a launch is worth.
 TINY_BLOCKS = 4
+LARGEST_EARLY_BYTES = 2**26  # Larger results are not made long before they are needed, just to save a launch.
 
 
 def pack_independent(groups: Groups, judge: Judge) -> None:
@@ -38,16 +39,23 @@ def _waves(groups: Groups) -> list[list[Group]]:
     waves: dict[int, list[Group]] = defaultdict(list)
     for group in sorted(groups.alive, key=lambda group: group.level):
         distance[group] = max((distance[other] + _takes_time(other) for other in groups.producers(group)), default=0)
-        if group.members:
-            waves[distance[group]].append(group)
+    for group, own in distance.items():
+        is_large = sum(node.shape.bytes for node in group.owned) > LARGEST_EARLY_BYTES
+        needed = min((distance[other] for other in _next_launches(groups, group)), default=0) if is_large else 0
+        if group.members and needed <= own + 1:
+            waves[own].append(group)
     return [wave for wave in waves.values() if len(wave) > 1]
 
 
 def _is_last(groups: Groups, group: Group) -> bool:
+    return not _next_launches(groups, group)
+
+
+def _next_launches(groups: Groups, group: Group) -> list[Group]:
     def beyond(other: Group) -> list[Group]:
         return groups.consumers(other) if other is group or not _takes_time(other) else []
 
-    return not any(_takes_time(other) for other in post_order([group], beyond) if other is not group)
+    return [other for other in post_order([group], beyond) if other is not group and _takes_time(other)]
 
 
 def _takes_time(group: Group) -> bool:
