@@ -12,7 +12,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 import numpy as np
 
 from hlocc.compiler import Compilation, check_pass_names
-from hlocc.devices import DEVICE_NAMES, default_arch, open_device, tuned_choices
+from hlocc.devices import DEVICE_NAMES, default_arch, default_memory_limit, open_device, tuned_choices
 from hlocc.diagnostics import DeviceError, Error, InputError, InternalError, Source, suggestion
 from hlocc.ir import graph
 from hlocc.ir.attrs import Array
@@ -95,10 +95,13 @@ def compile(
     deterministic: bool = False,
     cache: bool = True,
     tuning: str | Path | None = None,
+    memory_limit: int | None = None,
 ) -> "Program":
     """Checks the module and the options now. Code is generated when it is first needed."""
     if not isinstance(tuning, str | Path | None):
         raise InputError("tuning must be the path of a tuning record")
+    if memory_limit is not None and (type(memory_limit) is not int or memory_limit < 1):
+        raise InputError("memory_limit must be a positive int, in bytes")
     if cublas and not libraries:
         raise InputError("cublas=True and libraries=False exclude each other")
     target = find_target(default_arch() if arch is None else str(arch))
@@ -111,6 +114,7 @@ def compile(
         cublas=cublas,
         fast_math=fast_math,
         deterministic=deterministic,
+        memory_limit=memory_limit or default_memory_limit(target.arch),
         cache=cache,
         tuned=() if tuning is None else tuned_choices(tuning, target.arch),
     )

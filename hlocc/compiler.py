@@ -74,11 +74,12 @@ class Compilation:
     @cached_property
     @collector_paused()
     def schedule(self) -> "Schedule":
+        from hlocc.lowering.rematerialising import fitted
         from hlocc.lowering.schedule import schedule
 
         module = self.optimised
         self.progress("scheduling")
-        return schedule(module, self.options)
+        return fitted(schedule(module, self.options), self.options)
 
     @cached_property
     @collector_paused()
@@ -123,10 +124,11 @@ class Compilation:
     @property
     def warnings(self) -> list[str]:
         """Why the program will not run as it is. Empty until the passes have run, or their result is recalled."""
-        from hlocc.lowering.obstacles import warnings
+        from hlocc.lowering.obstacles import over_the_limit, warnings
 
         if "optimised" in vars(self):
-            return warnings(self.optimised)
+            needed = self.buffers.total_bytes if "schedule" in vars(self) and self.options.memory_limit else 0
+            return warnings(self.optimised) + over_the_limit(needed, self.options.memory_limit)
         return self._outcome.warnings if "_outcome" in vars(self) else []
 
     def hlo(self) -> Module:

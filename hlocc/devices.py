@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # Compiling has no need of these.
     from hlocc.runtime.device import Device
 
 DEVICE_NAMES = ("auto", "cuda", "sim")
+DRIVER_BYTES = 2**30  # An allowance for the context, the kernels' code and libraries.
 
 
 def usable_gpu(ordinal: int = 0) -> Gpu | None:
@@ -40,6 +41,12 @@ def default_arch() -> str:
     """That of the GPU, if there is one."""
     gpu = usable_gpu()
     return gpu.arch if gpu else DEFAULT_ARCH
+
+
+def default_memory_limit(arch: str) -> int | None:
+    """What a program can have of the GPU that it is being compiled for, if that is here."""
+    gpu = usable_gpu()
+    return max(gpu.memory_bytes - DRIVER_BYTES, gpu.memory_bytes // 2) if gpu and gpu.arch == arch else None
 
 
 def open_device(name: str, *, sanitize: bool = False, profile: bool = False, job: "Job | None" = None) -> "Device":

@@ -23,6 +23,7 @@ class Options:
     fast_math: bool = False
     deterministic: bool = False
     dependent_launch: bool = True  # Where the target has it. The GPU kit times programs without.
+    memory_limit: int | None = None  # In bytes, for all buffers. Kernels run again to keep a program within it.
     cache: bool = True
     tuned: tuple[tuple[str, str], ...] = ()  # Fusions and the choices for them, from a tuning record.
     tiles: tuple[tuple[str, str], ...] = ()  # Problems and the tilings to give them, as `tiling.products` prints both.

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from hlocc.tools.formats import module_in_dump
 Command = Callable[..., None]
 
 OTHER_FORMATS = (".safetensors", ".gz")  # Names that promise what no command writes.
+BYTE_UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "kB": 10**3, "MB": 10**6, "GB": 10**9}
 
 
 def will_read(path: str | Path) -> None:
@@ -95,6 +97,15 @@ def _pass_names(ctx: click.Context, param: click.Parameter, lists: tuple[str, ..
     return tuple(name.strip() for name in ",".join(lists).split(",") if name.strip()) if lists else None
 
 
+def _byte_count(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    parts = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([A-Za-z]*)", text)
+    if not parts or parts[2] not in BYTE_UNITS or (size := int(float(parts[1]) * BYTE_UNITS[parts[2]])) < 1:
+        raise click.BadParameter(f"'{text}' is not a size such as 512MiB, 1.5GiB or 40GB")
+    return size
+
+
 def _complete_arch(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
     return [arch for arch in TARGETS if arch.startswith(start)]
 
@@ -121,6 +132,12 @@ _COMPILE_FLAGS = {
         "--no-cache", is_flag=True, help="Neither read nor write compiled programs and kernels on disk."
     ),
     "tuning": click.option("--tuning", type=INPUT, metavar="FILE", help="Follow this tuning record."),
+    "memory_limit": click.option(
+        "--memory-limit",
+        metavar="SIZE",
+        callback=_byte_count,
+        help="Run kernels again to fit, say, 40GiB. [default: the GPU present]",
+    ),
 }
 
 
@@ -169,9 +186,10 @@ def _options(
     deterministic: bool,
     no_cache: bool,
     tuning: str | None,
+    memory_limit: int | None,
 ) -> Options:
     from hlocc.compiler import check_pass_names
-    from hlocc.devices import default_arch, tuned_choices
+    from hlocc.devices import default_arch, default_memory_limit, tuned_choices
 
     if cublas and no_libraries:
         raise InputError("--cublas and --no-libraries exclude each other")
@@ -187,6 +205,7 @@ def _options(
         cublas=cublas,
         fast_math=fast_math,
         deterministic=deterministic,
+        memory_limit=memory_limit or default_memory_limit(target.arch),
         cache=not no_cache,
         tuned=tuned_choices(tuning, target.arch) if tuning else (),
     )

@@ -92,3 +92,10 @@ def instantiate(computation: Computation, arguments: Sequence[Instruction]) -> d
             copy = relinked(node, new)
             new[node] = node.with_inputs(node.operands, node.after) if copy is node else copy
     return new
+
+
+def cloned(computation: Computation) -> Computation:
+    new = instantiate(computation, [parameter.replace() for parameter in computation.parameters])
+    parameters = tuple([new[node] for node in computation.parameters])
+    instructions = tuple([new[node] for node in computation.instructions])
+    return replace(computation, parameters=parameters, root=new[computation.root], instructions=instructions)

@@ -41,6 +41,10 @@ class Buffers:
     def temp_bytes(self) -> int:
         return self.allocations[0].size
 
+    @property
+    def total_bytes(self) -> int:
+        return sum(allocation.size for allocation in self.allocations)
+
     def slice(self, leaf: Leaf) -> BufferSlice:
         return self.slices[leaf] if leaf else NOTHING
 

@@ -5,6 +5,7 @@ from hlocc.ir.graph import Instruction, Module
 from hlocc.ir.library_calls import library_routine
 from hlocc.program.obstacles import elided_constant, unhandled_call
 from hlocc.reference.host_routines import HANDLERS
+from hlocc.support.machine import MIB
 
 ON_THE_HOST = "eig and schur run on the host: the device waits while their matrices are copied and solved"
 
@@ -23,3 +24,10 @@ def warnings(module: Module) -> list[str]:
                 target = node.attrs.custom_call_target
                 places.setdefault(ON_THE_HOST if target in HANDLERS else unhandled_call(target), node.span)
     return [span.report(message, "warning") if span else f"warning: {message}" for message, span in places.items()]
+
+
+def over_the_limit(needed: int, limit: int | None) -> list[str]:
+    if limit is None or needed <= limit:
+        return []
+    sizes = f"{needed / MIB:,.1f} MiB, over the limit of {limit / MIB:,.1f} MiB"
+    return [f"warning: the program needs {sizes}. 'hlocc explain' shows what is live"]

@@ -9,7 +9,7 @@ from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Op
 from hlocc.ir.printer import namings
 from hlocc.ir.queries import trip_count
-from hlocc.ir.rewrite import instantiate
+from hlocc.ir.rewrite import cloned
 from hlocc.lowering.chains import Chains
 from hlocc.lowering.copies import with_changes, with_copied_results
 from hlocc.lowering.counters import with_counter_delivered
@@ -117,7 +117,7 @@ class _Scheduler:
             if node.op in (Op.WHILE, Op.CONDITIONAL):
                 is_loop = node.op is Op.WHILE
                 conventions = _loop_conventions(node) if is_loop else _branch_conventions(node, flow, expendable)
-                callees[node] = tuple(map(self.run, map(_clone, node.calls), conventions))
+                callees[node] = tuple(map(self.run, map(cloned, node.calls), conventions))
         return with_changes(flow.computation, copied, callees)
 
 
@@ -153,10 +153,3 @@ def _branch_conventions(conditional: Instruction, flow: Dataflow, expendable: se
                 taken[result] = source
     numbers = [{value: number for number, value in enumerate(leaves)} for leaves in arguments]
     return [Convention({result: at[value] for result, value in taken.items() if value in at}) for at in numbers]
-
-
-def _clone(computation: Computation) -> Computation:
-    new = instantiate(computation, [parameter.replace() for parameter in computation.parameters])
-    parameters = tuple([new[node] for node in computation.parameters])
-    instructions = tuple([new[node] for node in computation.instructions])
-    return replace(computation, parameters=parameters, root=new[computation.root], instructions=instructions)

@@ -18,6 +18,16 @@ ENTRY main {
 """
 
 
+@pytest.mark.parametrize("size", ["0", "-1", "40G", "lots", "1e9"])
+def test_a_limit_on_memory_must_be_a_size(hlocc, size):
+    assert "is not a size such as" in hlocc("compile", SOFTMAX, "--memory-limit", size, status=2).stderr
+
+
+def test_a_limit_on_memory_that_is_not_met_is_reported(hlocc):
+    assert "over the limit of 0.0 MiB" in hlocc("compile", SOFTMAX, "--memory-limit", "1.5kB").stderr
+    assert "over the limit" not in hlocc("compile", SOFTMAX, "--memory-limit", "2 GiB").stderr
+
+
 @pytest.mark.parametrize(
     ("kind", "sign"),
     [
