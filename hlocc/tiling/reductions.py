@@ -102,7 +102,8 @@ def _frame(
         return None  # Lanes share a short row only so as to load it together.
     if inner == 1:
         vector, streams = math.gcd(vector, size), _streams(region, hero, folds, pieces)
-        frame = _row_frame(kept, size, vector, arrays, streams, options)
+        has_windows = any(fold is not hero and fold.op in (Op.REDUCE_WINDOW, Op.CONVOLUTION) for fold in folds)
+        frame = _row_frame(kept, size, vector, arrays, streams, has_windows, options)
         if frame.threads == WIDE_THREADS and len(folds) > 2 and streams * vector > 2 * STREAMED_ELEMENTS:
             raise Refusal(f"a thread has too few registers for its share of {streams} arrays")
         return frame
@@ -116,22 +117,28 @@ def _streams(region: Region, hero: Instruction, folds: Sequence[Instruction], pi
     swept = region.behind([*written, *(operand for fold in folds for operand in fold.operands)])
     if any(node in region and node.op.kind in FOLDS for node in swept):
         return 0
-    return len(written) + sum(node not in region and node.shape.size >= _volume(hero) // 4 for node in swept)
+    read = sum(node not in region and node.shape.size >= _volume(hero) // 4 for node in swept)
+    return len(written) + max(read, 1)
 
 
-def _row_frame(rows: int, size: int, vector: int, arrays: int, streams: int, options: Options) -> Arrangement:
+def _row_frame(
+    rows: int, size: int, vector: int, arrays: int, streams: int, has_windows: bool, options: Options
+) -> Arrangement:
     """A row stays in registers if it fits, so that what follows a fold need not load it again."""
     vectors = size // vector
     held = max(min(HELD_ELEMENTS // vector, 8) // power_of_two_above(ceil_div(arrays, 2)), 1)
     lanes = power_of_two_above(max(ceil_div(vectors, held), min(vectors, 8)))
     while lanes < vectors and rows * lanes < 2 * THREADS * options.target.multiprocessors:
         lanes *= 2
-    lanes = min(lanes, WIDE_THREADS)
+    # Wide blocks are for holding a row, or for filling the GPU with few.
+    is_long = lanes >= WIDE_THREADS
+    lanes = min(lanes, THREADS if streams and rows >= 4 * options.target.multiprocessors else WIDE_THREADS)
     threads = max(lanes, THREADS)
     unroll = ceil_div(vectors, lanes)
     if unroll * vector > HELD_ELEMENTS:
-        unroll = min(held, 4 if vector > 1 else 8)
-    if streams and lanes == WIDE_THREADS:
+        # An element that is folded from a window takes the registers of several.
+        unroll = min(held, (4 if vector > 1 else 8) // (2 if has_windows else 1))
+    if streams and is_long:
         steps = ceil_div(vectors, lanes * min(unroll, max(STREAMED_ELEMENTS // (streams * vector), 1)))
         unroll = ceil_div(vectors, lanes * steps)
     (block,) = hardware_digits(Level.BLOCK, block=ceil_div(rows, threads // lanes))
