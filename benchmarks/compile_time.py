@@ -28,7 +28,8 @@ from hlocc.tools.ptxas import find_tool
 ROOT = Path(__file__).parents[1]
 WORKLOADS = ("gpt2_forward", "train_step", "llama_decode", "resnet18")
 LARGEST = "hlo_llama31_8b_bf16_1x8"
-GROWING = {growing.chain: 2000, growing.fan_out: 500, growing.layers: 100}  # The smaller of two counts.
+# The smaller of two counts.
+GROWING = {growing.chain: 2000, growing.fan_out: 500, growing.layers: 100, growing.updates: 200}
 MEGABYTE = 10**6
 RUNS = 3  # Of whatever has an aim. The median counts.
 # The timed part of xla_baseline.py, which would go on to compile twice more for its dumps.

@@ -7,11 +7,15 @@ SUM = """sum {
   b = f32[] parameter(1)
   ROOT c = f32[] add(a, b)
 }"""
+SECOND = """second {
+  a = f32[] parameter(0)
+  ROOT b = f32[] parameter(1)
+}"""
 
 
 def _module(lines: Iterable[str]) -> str:
     body = "".join(f"  {line}\n" for line in lines)
-    return f"HloModule grown\n{SUM}\nENTRY main {{\n{body}}}\n"
+    return f"HloModule grown\n{SUM}\n{SECOND}\nENTRY main {{\n{body}}}\n"
 
 
 def chain(count: int) -> str:
@@ -56,3 +60,19 @@ def constant(text_bytes: int) -> str:
     values = ", ".join(f"0.{i * 7919 % 10**6:06}" for i in range(count))
     shape = f"f32[{count}]"
     return _module([f"x = {shape} parameter(0)", f"c = {shape} constant({{{values}}})", f"y = {shape} add(x, c)"])
+
+
+def updates(count: int) -> str:
+    """`x = x.at[i].set(-x[i - 1])`, as JAX writes it."""
+    numbers = "update_window_dims={}, inserted_window_dims={0}, scatter_dims_to_operand_dims={0}, index_vector_dim=0"
+    whole = f"f32[{count + 1}]"
+    lines = [f"x0 = {whole} parameter(0)"]
+    for i in range(count):
+        lines += [
+            f"part{i} = f32[1] slice(x{i}), slice={{[{i}:{i + 1}]}}",
+            f"old{i} = f32[] reshape(part{i})",
+            f"new{i} = f32[] negate(old{i})",
+            f"place{i} = s32[1] constant({{{i + 1}}})",
+            f"x{i + 1} = {whole} scatter(x{i}, place{i}, new{i}), {numbers}, unique_indices=true, to_apply=second",
+        ]
+    return _module(lines)
