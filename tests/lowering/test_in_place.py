@@ -183,3 +183,39 @@ def test_a_large_fill_is_not_made_long_before_its_loop():
         return [x]
 
     assert compiled([(2**20,)], twice).stats["temp_bytes"] < 1.2 * 2**27
+
+
+def by_lane(x, row, i):
+    """As `vmap` of `cond(row[0] > 0, x.at[i].set(row), x)`."""
+    numbers = attrs.Scatter((1,), (1,), (1,), 1, input_batching_dims=(0,), scatter_indices_batching_dims=(0,))
+    places = (Term.iota([x.dims[0], 1], 0) + i).node
+    updated = Term(build.scatter([x.node], places, [row.node], numbers, SET))
+    return x.where((row.at(1, 0) > 0).broadcast(x.dims, [0]), updated)
+
+
+def by_element(x, row, i):
+    return x.updated(1, i, row).where((row > 0).broadcast(x.dims, [0, 2]), x)
+
+
+def either(x, row, i):
+    return x.updated(1, i, row).where((row.sum([0, 1]) % 2).equals(0).broadcast(x.dims), x.updated(1, i + 1, -row))
+
+
+def one_hot(x, row, i):
+    """Its first position is out of range."""
+    return row.repeat(1, x.dims[1]).where(Term.iota(x.dims, 1).equals(i - 1), x)
+
+
+def one_cold(x, row, i):
+    return x.where(Term.iota(x.dims, 1).compare("NE", i + 126), x + row.repeat(1, x.dims[1]))
+
+
+@pytest.mark.parametrize("choose", [by_lane, by_element, either, one_hot, one_cold])
+def test_a_select_that_changes_little_moves_little(choose, monkeypatch):
+    monkeypatch.setattr("hlocc.passes.in_place.selects.SMALLEST_BYTES", 0)
+
+    def record(x, row):
+        return loop(3, [x, row], lambda i, x, row: (choose(x, row, i), row - 1 + Term.iota(row.dims, 0) * i))
+
+    checked([(4, 128, 32), (4, 32)], record, donated=[0])
+    assert compiled([(4, 2**14, 32), (4, 32)], record, donated=[0]).stats["executed"]["traffic_bytes"] < 2**15

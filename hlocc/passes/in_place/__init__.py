@@ -5,7 +5,9 @@ from hlocc.ir.rewrite import map_computations, runs_launches
 from hlocc.options import Options
 from hlocc.passes.cse import CSE
 from hlocc.passes.dce import DCE
+from hlocc.passes.driver import apply_rules, rules_in
 from hlocc.passes.folding import FOLD_CONSTANTS
+from hlocc.passes.in_place import selects
 from hlocc.passes.in_place.layers import patch_layers
 from hlocc.passes.in_place.layouts import choose_layouts
 from hlocc.passes.in_place.scans import donated_results, share_scan_buffers
@@ -25,6 +27,7 @@ def in_place(module: Module, options: Options) -> Module:
         is_entry = computation.parameters == module.entry.parameters
         return share_scan_buffers(computation, donated_results(computation, module.aliases if is_entry else ()))
 
+    module = tidied(module, apply_rules(module, rules_in(selects), options))
     for step in (choose_layouts, shared):
         module = tidied(module, map_computations(module, step, runs_launches))
     while (patched := map_computations(module, patch_layers, runs_launches)) is not module:  # A layer may be a stack.

@@ -1,5 +1,6 @@
 """Rules that let an update of a small part of an array be made in place."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from hlocc.index.scatters import ScatterOperands, window_sizes
@@ -44,35 +45,57 @@ def scatter_of_one_window(node: Instruction) -> Instruction | None:
 
 @rule(Op.SELECT)
 def guarded_update(node: Instruction) -> Instruction | None:
-    """A choice between an array and an update of it is a choice of what to write."""
-    flag, on_true, on_false = node.operands
-    if flag.op is not Op.BROADCAST or flag.operands[0].shape.dims:
+    """With one flag for the whole array. Others wait for the pass `in-place`, as loops in kernels must see them."""
+    flag = node.operands[0]
+    return as_guarded_updates(node) if flag.op is Op.BROADCAST and not flag.operands[0].shape.dims else None
+
+
+def as_guarded_updates(select: Instruction) -> Instruction | None:
+    """A choice between updates of an array, or between one and the array, is a choice of what to write."""
+    flag, *sides = select.operands
+    first, second = map(history, sides)
+    original = next((x for x in reversed(first) if x in second), None)
+    if original is None:
         return None
-    wanted = Term(flag.operands[0])
-    for updated, original, is_taken in ((on_true, on_false, True), (on_false, on_true, False)):
-        steps = updates_since(without_reshapes(original), updated)
-        if any(step.op is not Op.RESHAPE for step in steps) and all(map(_can_be_guarded, steps)):
-            result = without_reshapes(original)
-            for step in steps:
-                result = _guarded(step, result, wanted if is_taken else ~wanted)
-            return result
-    return None
+    branches = [steps[steps.index(original) + 1 :] for steps in (first, second)]
+    updates = [step for steps in branches for step in steps if step.op is not Op.RESHAPE]
+    if not updates or not all(_can_be_guarded(step, flag) for step in updates):
+        return None
+    result = original
+    for steps, is_taken in zip(branches, (True, False)):
+        for step in (step for step in steps if step.op is not Op.RESHAPE):
+            result = _guarded(step, build.reshape(result, step.shape.dims), flag, is_taken)
+    return build.reshape(result, select.shape.dims)
 
 
-def _can_be_guarded(step: Instruction) -> bool:
+def _can_be_guarded(step: Instruction, flag: Instruction) -> bool:
+    """A scatter's flag may differ only between the lanes of a `vmap`."""
     if step.op is not Op.SCATTER:
-        return True
-    return step.operands[1].shape.dtype.is_signed and bool(step.attrs_as(Scatter).scatter_dims_to_operand_dims)
+        return len(step.operands) == 2 + step.shape.rank
+    numbers = step.attrs_as(Scatter)
+    if flag.op is not Op.BROADCAST or not step.operands[1].shape.dtype.is_signed:
+        return False
+    lanes = flag.attrs_as(Dims).dimensions
+    is_by_lane = step.shape.dims == flag.shape.dims and set(lanes) <= set(numbers.input_batching_dims)
+    return bool(numbers.scatter_dims_to_operand_dims) and (not lanes or is_by_lane)
 
 
-def _guarded(step: Instruction, target: Instruction, flag: Term) -> Instruction:
-    match step:
-        case Instruction(Op.DYNAMIC_UPDATE_SLICE, [_, update, *starts]):
-            old = build.dynamic_slice(target, starts, update.shape.dims)
-            return build.dynamic_update_slice(target, build.select(flag.node, update, old), starts)
-        case Instruction(Op.SCATTER, [_, indices, updates]):
-            return step.with_inputs((target, Term(indices).where(flag, -1).node, updates))
-    return build.reshape(target, step.shape.dims)
+def _guarded(step: Instruction, target: Instruction, flag: Instruction, is_taken: bool) -> Instruction:
+    def chosen(flags: Instruction, if_taken: Instruction, otherwise: Instruction) -> Instruction:
+        return build.select(flags, if_taken, otherwise) if is_taken else build.select(flags, otherwise, if_taken)
+
+    if step.op is Op.DYNAMIC_UPDATE_SLICE:
+        _, update, *starts = step.operands
+        flags = build.dynamic_slice(build.reshape(flag, step.shape.dims), starts, update.shape.dims)
+        old = build.dynamic_slice(target, starts, update.shape.dims)
+        return build.dynamic_update_slice(target, chosen(flags, update, old), starts)
+    numbers, (_, indices, updates) = step.attrs_as(Scatter), step.operands
+    in_indices = dict(zip(numbers.input_batching_dims, numbers.scatter_indices_batching_dims))
+    lanes = [in_indices[d] for d in flag.attrs_as(Dims).dimensions]
+    flags = build.broadcast(flag.operands[0], indices.shape.dims, lanes)
+    numbers = replace(numbers, indices_are_sorted=False) if lanes else numbers
+    dropped = build.full(-1, indices.shape)
+    return step.replace(operands=(target, chosen(flags, indices, dropped), updates), attrs=numbers)
 
 
 @rule(Op.DYNAMIC_UPDATE_SLICE)
