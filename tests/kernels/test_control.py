@@ -179,3 +179,13 @@ def test_the_counter_of_a_loop_that_stays_outside_takes_no_launch():
     (body,) = (node.calls[1] for node in outcome.compilation.schedule.module.entry.callers if node.op is Op.WHILE)
     launches = [node for node, _ in launching(body)]
     assert len(launches) > 1 and all(node.shape.bytes > 8 for node in launches)
+
+
+def test_a_loop_that_starts_from_a_prefix_sum():
+    def function(x, trips):
+        window = attrs.WindowDim(size=65, pad_low=64)
+        adding = build.reducer(Op.ADD, DType.S32)
+        sums = Term(build.reduce_window(x.node, x.lift(0).node, [window], adding))
+        return while_([trips.lift(0), sums * 2], lambda i, y: i < 3, lambda i, y: [i + 1, y - (y >> 1)])[1:]
+
+    assert "loop" in format_module(run(function, (65,), ()).compilation.schedule.module)

@@ -38,7 +38,7 @@ def test_tf32_operands_are_rounded_on_every_path(arch, engine, turned, k):
     (got,) = attention.run(compilation, [a, b])
     a, b = (rounded_to_tf32(x).astype(np.float64) for x in (a.T if turned[0] else a, b.T if turned[1] else b))
     np.testing.assert_allclose(got, a @ b, rtol=1e-5)  # Truncation loses 2e-3.
-    assert ("format 2" in compilation.emit("program")[:40]) == (engine == "tma")
+    assert ("format 2" in compilation.emit("program")[:40]) == (arch == "sm_90a")
 
 
 def test_a_product_that_stays_in_registers_is_rounded_too():

@@ -130,6 +130,9 @@ class _LoopFuser:
             return self._outside_us(node)
 
     def _candidate(self, computation: Computation, chosen: Collection[Instruction]) -> _Candidate:
+        # An element of a tuple from outside stays there, or the kernel would ask for the unused elements too.
+        elements = {x for x in chosen if x.op is Op.GET_TUPLE_ELEMENT and x.shape.is_array}
+        chosen = {node for node in chosen if node not in elements or node.operands[0] in chosen}
         nodes = [node for node in computation.instructions if node in chosen]
         users, after = computation.users, _downstream(nodes)
         outputs = [x for x in nodes if x in after and (x is computation.root or any(y not in chosen for y in users[x]))]

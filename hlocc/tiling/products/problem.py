@@ -37,7 +37,9 @@ class Feed:
     raw: "Raw | None" = None  # The way to take it from registers, if there is one.
 
     def __str__(self) -> str:
-        return f"{'k' if self.k_major else 'mn'}{self.vector}{'' if self.direct else f'r{self.held_bytes}'}"
+        held = "" if self.direct else f"r{self.held_bytes}"
+        raw = f"<{self.raw.feed.dtype.spelling}/{self.raw.feed.packing} {self.raw.feed}" if self.raw else ""
+        return f"{'k' if self.k_major else 'mn'}{self.vector}{held}{raw}"
 
     def registers(self, elements: int, threads: int) -> int:
         """An estimate. Even a direct copy takes some for its addresses."""
@@ -112,13 +114,14 @@ class Problem:
     passes: int = 1  # Over the span, if it takes several tiles.
     loaded_bytes: int = 0  # For each lead element, of other arrays that are held beside the accumulators.
     work: int = 2  # Roughly, the instructions for each lead element after the products. It is not in the text.
-    raw_boxed: bool = False  # As `boxed`, with an operand staged raw. Nor is this in the text.
+    raw_boxed: bool = False  # As `boxed`, with an operand staged raw.
 
     def __str__(self) -> str:
         results = ",".join(str(width) for _, width in self.results)
         fold = f" folding {self.span} in {self.passes}" if self.span else ""
         sizes = f"{self.batch}x{self.m}x{self.n}/{self.sections}/{self.unit}>{results}{fold}"
-        return f"{sizes}: {', '.join(map(str, self.products))}{' boxed' * self.boxed}"
+        is_boxed = self.boxed or (self.raw_boxed and any(feed.raw for feed in self.feeds))
+        return f"{sizes}: {', '.join(map(str, self.products))}{' boxed' * is_boxed}"
 
     @property
     def feeds(self) -> list[Feed]:
