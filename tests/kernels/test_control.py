@@ -183,9 +183,8 @@ def test_the_counter_of_a_loop_that_stays_outside_takes_no_launch():
 
 def test_a_loop_that_starts_from_a_prefix_sum():
     def function(x, trips):
-        window = attrs.WindowDim(size=65, pad_low=64)
         adding = build.reducer(Op.ADD, DType.S32)
-        sums = Term(build.reduce_window(x.node, x.lift(0).node, [window], adding))
-        return while_([trips.lift(0), sums * 2], lambda i, y: i < 3, lambda i, y: [i + 1, y - (y >> 1)])[1:]
+        sums = Term(build.reduce_window(x.node, x.lift(0).node, [attrs.WindowDim(size=65, pad_low=64)], adding))
+        return while_([trips, sums * 2], lambda i, y: i < 3, lambda i, y: [i + 1, y - (y >> 1)])[1:]
 
-    assert "loop" in format_module(run(function, (65,), ()).compilation.schedule.module)
+    assert not reasons(run(function, (65,), ()))
