@@ -285,7 +285,7 @@ def _product_work(tiling: Tiling, target: Target, device_bytes: float, block_byt
     fetching_us = 2 * LOAD_LATENCY_US * (trips / ahead + (not tiles.is_persistent))
     starting_us = 2 * LOAD_LATENCY_US * (tiles.is_persistent + tiles.by_tma)  # TMA first fetches its tensor maps.
     warps = tiles.threads // WARP_SIZE
-    issuing_us = 0 if tiles.has_epilogue_role else instructions / tiles.threads * UNROLLED_INSTRUCTION_US
+    issuing_us = instructions / (WARPGROUP_SIZE if tiles.has_epilogue_role else tiles.threads) * UNROLLED_INSTRUCTION_US
     block_us = max(fetching_us, issuing_us, tensor_us * SCHEDULERS / warps if warps < SCHEDULERS else 0)
     return Work(
         waves,

@@ -20,7 +20,7 @@ from hlocc.lowering.launches import launching
 from hlocc.options import Options
 from hlocc.passes.legalise.linear_algebra.matrices import first_largest, loop
 from hlocc.reference.evaluator import evaluate
-from tests.kernels.harness import Outcome, small_integers
+from tests.kernels.harness import Outcome, check, small_integers
 from tests.support import graph_of
 
 
@@ -181,10 +181,18 @@ def test_the_counter_of_a_loop_that_stays_outside_takes_no_launch():
     assert len(launches) > 1 and all(node.shape.bytes > 8 for node in launches)
 
 
-def test_a_loop_that_starts_from_a_prefix_sum():
-    def function(x, trips):
-        adding = build.reducer(Op.ADD, DType.S32)
-        sums = Term(build.reduce_window(x.node, x.lift(0).node, [attrs.WindowDim(size=65, pad_low=64)], adding))
-        return while_([trips, sums * 2], lambda i, y: i < 3, lambda i, y: [i + 1, y - (y >> 1)])[1:]
-
-    assert not reasons(run(function, (65,), ()))
+def test_a_loop_that_starts_from_a_scan_leaves_its_carry_unused():
+    state = "(s32[], f32[65], s32[])"
+    parts = (
+        f"s = {state} parameter(0)  i = s32[] get-tuple-element(s), index=0  n = s32[] get-tuple-element(s), index=2"
+    )
+    before = f"""goes_on {{ {parts}  ROOT c = pred[] compare(i, n), direction=LT }}
+    step {{ {parts}  y = f32[65] get-tuple-element(s), index=1  z = f32[65] add(y, y)
+      one = s32[] constant(1)  j = s32[] add(i, one)  ROOT t = {state} tuple(j, z, n) }}"""
+    body = f"""x = bf16[65] parameter(0)  n = s32[] parameter(1)  lowest = bf16[] constant(-inf)
+      peaks = bf16[65] reduce-window(x, lowest), window={{size=65 pad=64_0}}, to_apply=maximum_bf16
+      y = f32[65] convert(peaks)  first = s32[] constant(-4)  s = {state} tuple(first, y, n)
+      w = {state} while(s), condition=goes_on, body=step
+      last = f32[65] get-tuple-element(w), index=1
+      ROOT r = f32[65] negate(last)"""
+    assert not reasons(check(body, before=before))
