@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
+from hlocc.hardware.atoms import WIDEST_TILE
 from hlocc.kernel.steps import (
     Advance,
     Barrier,
@@ -40,6 +41,7 @@ PRODUCER_REGISTERS = 40
 CONSUMER_REGISTERS = 232
 CONSUMER_REGISTERS_BESIDE_EPILOGUE = 168
 EPILOGUE_REGISTERS = 136
+SPARE_REGISTERS = 16  # What the producer gives up to consumers with more accumulators than one wide tile has.
 LIGHT_COLUMNS = 128  # With no more accumulators than this, 128 registers are enough.
 
 
@@ -55,6 +57,8 @@ def specialise(steps: Steps, threads: int) -> Steps:
         roles.append(Role("epilogue", WARPGROUP_SIZE, epilogue))
         shares = [CONSUMER_REGISTERS_BESIDE_EPILOGUE, PRODUCER_REGISTERS, EPILOGUE_REGISTERS]
     columns = sum(accumulator.layout.columns for accumulator in {mma.accumulator for mma in steps_of(Mma, steps)})
+    if columns > WIDEST_TILE and not epilogue:
+        shares = [CONSUMER_REGISTERS + SPARE_REGISTERS // 2, PRODUCER_REGISTERS - SPARE_REGISTERS]
     if threads > WARPGROUP_SIZE and not (epilogue and columns <= LIGHT_COLUMNS):  # Else all start with enough.
         roles = [replace(role, registers=share) for role, share in zip(roles, shares)]
     return *_initialisations(roles), ProxyFence(), Barrier(sum(role.threads for role in roles)), *roles

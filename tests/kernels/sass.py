@@ -9,6 +9,8 @@ WIDTHS = {"64": 2, "128": 4, "WIDE": 2, "4": 4}  # Of the first register of a lo
 def registers(opcode, operands):
     numbers = [int(number) for number in re.findall(r"(?<![U\w])R(\d+)", operands)]
     width = max([WIDTHS.get(part, 1) for part in opcode.split(".")] + [2 * (opcode == "CS2R")])
+    if opcode.startswith("LDGSTS"):  # It has only addresses, of which the second takes two registers.
+        return {*numbers, *(number + 1 for number in numbers[1:])}
     wide = numbers[-1:] if opcode.startswith("ST") else numbers[:1]
     return {*numbers, *(number + i for number in wide for i in range(width))}
 

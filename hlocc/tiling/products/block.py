@@ -51,6 +51,7 @@ from hlocc.tiling.schedule import Part
 from hlocc.tiling.trace import extents, trace
 
 MOST_EARLY_REGISTERS = 48
+MOST_BESIDE_SOFTMAX = 152  # Those and the accumulators, where a tile of weights is held as well.
 MODERATE = loop_digit("moderate", 2)
 
 
@@ -155,6 +156,9 @@ class _Folder:
         """What a trip loads for each column is asked for while the tensor cores work, as far as registers allow."""
         dataflow, region, along = self.dataflow, self.outline.region, self.frame.lead.position.digits
         of_columns = along | digits_of([self.frame.batch, self.frame.group])
+        room = MOST_EARLY_REGISTERS
+        if self.outline.softmax:
+            room = min(room, MOST_BESIDE_SOFTMAX - self.places.tiling.accumulator_registers)
         loads, registers = [], 0
         for access in post_order(
             terms, lambda x: () if x in dataflow.held or x in dataflow.folds else dataflow.reads[x]
@@ -162,7 +166,7 @@ class _Folder:
             digits = digits_of(access.at)
             if access.node not in region and digits <= of_columns and not digits.isdisjoint(along):
                 registers += extents(access.at)[0] * access.node.shape.dtype.bytes // 4
-                loads += [access] * (registers <= MOST_EARLY_REGISTERS)
+                loads += [access] * (registers <= room)
         return (Compute(tuple(loads)),) if loads else ()
 
     def _masking(self, folds: Sequence[Access], scores: Sequence[Access]) -> Masking:

@@ -110,7 +110,8 @@ def through_shared_memory(places: Places, target: Target) -> tuple[Steps, Reads]
     vector = math.gcd(VECTOR_BYTES // widest, mixing.run if mixing.count > 1 else outline.lead.n, length)
     # A persistent block has no neighbour to hide the latency of its loads, so it makes as many as it can hold.
     is_deep = vector <= 2 or (tiles.is_persistent and _waits_for_loads(outline))
-    walk = _Walk.of(rows, length, vector, width, threads, unroll=4 if is_deep else 2)
+    is_crowded = tiles.has_epilogue_role and len(outline.outputs) > FEW_STREAMS  # That role has few registers.
+    walk = _Walk.of(rows, length, vector, width, threads, unroll=1 if is_crowded else 4 if is_deep else 2)
     local_row = team.expr * rows + walk.line
     row, (column, local_column) = places.row(local_row), _first_column(places, chunk, walk.along)
     writes = [

@@ -18,6 +18,7 @@ from hlocc.tiling.products.problem import Problem, Tiles, Tiling, padded
 
 HEIGHTS = (128, 64, 32, 16)
 OTHER_SIDES = (256, 192, 128, 96, 64, 32, 16)  # Beside an operand in registers.
+LONG_WORK = 8  # Instructions for each element.
 MOST_PADDING = 1.2  # Of k, to a whole number of steps.
 SHORTEST_PIPELINE = 4  # In steps. Shorter products are mostly epilogue, which several blocks at a time hide better.
 MOST_STAGES = 8
@@ -191,7 +192,10 @@ def _has_registers(tiling: Tiling) -> bool:
     lead = each * sum(product.n is None for product in problem.products)
     most = MOST_ACCUMULATORS + (lead if lead <= LEAST_LEAD else 0)
     accumulators = tiling.accumulator_registers
-    return accumulators <= most and accumulators + each * problem.loaded_bytes // 4 <= MOST_HELD
+    held = accumulators + each * problem.loaded_bytes // 4
+    if problem.loaded_bytes and problem.work >= LONG_WORK and problem.results and not problem.is_chained:
+        held += each // 4  # A long epilogue holds some of its results too.
+    return accumulators <= most and held <= MOST_HELD
 
 
 def _with(tiling: Tiling, **changes: int) -> Tiling:
