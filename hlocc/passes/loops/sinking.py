@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from hlocc.ir import build
 from hlocc.ir.attrs import Dims, Iota, Slice
 from hlocc.ir.dimensions import reshape_groups
+from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.queries import scalar_constant, trip_count
@@ -83,11 +84,8 @@ class _Recipe:
     def of(taker: Instruction, array: Instruction) -> "_Recipe | None":
         if taker.op is not Op.DYNAMIC_SLICE or (axis := sliced_axis(taker)) is None:
             return None
-        start = Term(start_along(taker, axis))
-        if array.shape.size > limits(start.dtype)[1] and start.dtype.bits < 32:
-            return None
         recipe = _Recipe(taker.shape.dims[axis])
-        recipe.result = recipe.window(array, axis, start)
+        recipe.result = recipe.window(array, axis, Term(start_along(taker, axis)))
         return recipe
 
     def pays(self, array: Instruction, trips: int | None) -> bool:
@@ -122,6 +120,8 @@ class _Recipe:
     def _from_operands(self, node: Instruction, axis: int, start: Term) -> Instruction | None:
         dims = (*node.shape.dims[:axis], self.size, *node.shape.dims[axis + 1 :])
         last = node.shape.dims[axis] - self.size
+        if (node.operands[0] if node.op is Op.SLICE else node).shape.dims[axis] > limits(start.dtype)[1]:
+            start = start.to(DType.S64)  # Else positions along the axis would wrap.
         clamped = start.lift(0).apply(Op.CLAMP, start, last)
         match node:
             case Instruction(Op.TRANSPOSE, [x], Dims(order)):
