@@ -9,13 +9,14 @@ import math
 
 from hlocc.ir import build
 from hlocc.ir.attrs import Dot
-from hlocc.ir.graph import Instruction, Module
+from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Op
 from hlocc.ir.rewrite import map_computations, rebuild, runs_launches
 from hlocc.ir.term import Term, stack
 from hlocc.options import Options
 from hlocc.passes.dots import Side, sides
 from hlocc.passes.manager import Pass
+from hlocc.passes.safety import is_regular
 from hlocc.tiling.cost import LAUNCH_US, estimate
 from hlocc.tiling.plan import plan
 from hlocc.tiling.products.pricing import lone_problem, product_us
@@ -23,7 +24,10 @@ from hlocc.tiling.region import Region
 
 
 def expand_complex_dots(module: Module, options: Options) -> Module:
-    return map_computations(module, lambda each: rebuild(each, lambda node: _expanded(node, options)), runs_launches)
+    def expanded(computation: Computation) -> Computation:
+        return rebuild(computation, lambda node: _expanded(node, options)) if is_regular(computation) else computation
+
+    return map_computations(module, expanded, runs_launches)
 
 
 def _expanded(node: Instruction, options: Options) -> Instruction | None:

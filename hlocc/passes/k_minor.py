@@ -10,6 +10,7 @@ from hlocc.ir.rewrite import map_computations, rebuild, runs_launches
 from hlocc.options import Options
 from hlocc.passes.dots import dot_of, sides
 from hlocc.passes.manager import Pass, note_fired
+from hlocc.passes.safety import is_regular
 from hlocc.tiling.cost import IMPERFECTION, ideal_us
 from hlocc.tiling.products.pricing import lone_problem, product_us
 
@@ -35,9 +36,9 @@ def transpose_operands(module: Module, options: Options) -> Module:
         note_fired("transposed")
         return other
 
-    return (
-        map_computations(module, lambda x: rebuild(x, rewritten), runs_launches) if options.target.has_wgmma else module
-    )
+    if not options.target.has_wgmma:
+        return module
+    return map_computations(module, lambda each: rebuild(each, rewritten) if is_regular(each) else each, runs_launches)
 
 
 K_MINOR = Pass("k-minor", transpose_operands, "Transpose an operand of a large f32 dot, so that wgmma can read it")

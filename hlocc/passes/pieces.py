@@ -17,6 +17,7 @@ from hlocc.ir.term import Term, stack
 from hlocc.options import Options
 from hlocc.passes.dots import Side, sides
 from hlocc.passes.manager import Pass, note_fired
+from hlocc.passes.safety import is_regular
 from hlocc.target import Target
 from hlocc.tiling.cost import LAUNCH_US
 from hlocc.tiling.precision import IN_NINE_PIECES
@@ -41,7 +42,7 @@ def in_pieces(module: Module, options: Options) -> Module:
         note_fired(f"in_{passes}_passes")
         return build.inherit(_product(node, weights, is_exact=passes == PIECES), node)
 
-    return map_computations(module, lambda computation: rebuild(computation, rewritten), runs_launches)
+    return map_computations(module, lambda each: rebuild(each, rewritten) if is_regular(each) else each, runs_launches)
 
 
 def _sources(node: Instruction) -> tuple[Instruction, ...]:

@@ -55,7 +55,7 @@ def as_guarded_updates(select: Instruction) -> Instruction | None:
     flag, *sides = select.operands
     first, second = map(history, sides)
     original = next((x for x in reversed(first) if x in second), None)
-    if original is None:
+    if original is None or flag.shape.dims != select.shape.dims:
         return None
     branches = [steps[steps.index(original) + 1 :] for steps in (first, second)]
     updates = [step for steps in branches for step in steps if step.op is not Op.RESHAPE]
