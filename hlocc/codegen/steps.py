@@ -17,6 +17,7 @@ from hlocc.codegen.mma import WarpRegisters
 from hlocc.codegen.radix import emit_radix_sort
 from hlocc.codegen.roles import emit_roles
 from hlocc.codegen.scalar.convert import convert
+from hlocc.codegen.scalar.floats import fma, is_nan
 from hlocc.codegen.scans import emit_prefixes
 from hlocc.codegen.scatters import emit_update
 from hlocc.codegen.selections import emit_selection
@@ -156,7 +157,7 @@ class StepEmitter:
     def _pack(self, step: s.Pack) -> None:
         fragments, tile = step.fragments, masked(self.k, step.value)
         for _ in range(step.piece):
-            tile = each(_remainder, tile)
+            tile = each(_remainder if step.is_cut or step.piece > 1 else _second_of_two, tile)
         tile = each(_upper_half, tile) if step.is_cut else tile
         values = [convert(tile[point], fragments.dtype) for point in points(fragments.layout.digits)]
         if fragments.dtype is DType.F32:  # Its registers go down before they go across.
@@ -255,6 +256,12 @@ def _remainder(value: Value) -> Value:
     """An infinity leaves nothing."""
     piece = _upper_half(value)
     return value.eq(piece).select(0.0, value - piece)
+
+
+def _second_of_two(value: Value) -> Value:
+    """Up to an ulp of the f32 more than the remainder, since a zero would make NaN of an infinity that it meets."""
+    rest = fma(_upper_half(value), 2.0**-24 - 1, value)
+    return is_nan(rest).select(value, rest)
 
 
 def _redefined(word: Value) -> Value:

@@ -188,6 +188,27 @@ def test_dropout_of_a_whole_row_of_nan_gives_zeros():
     assert not got[0, 0].any() and np.isnan(got[0, 1].astype(np.float32)).all()
 
 
+def test_an_infinite_value_stays_so_against_weights_in_pieces():
+    """Equal scores make weights of 1, which one piece holds whole."""
+    narrow = "v.0 = bf16[2,210,12] parameter(2)\n v.1 = f32[2,210,12] convert(v.0)"
+    outcome = profiled(source("normalised_last").replace("v.1 = f32[2,210,12] parameter(2)", narrow))
+    assert attentions(outcome)[0].tiling.problem.products[1].pieces == 2
+    queries, _, values = outcome.arrays
+    queries[0, :9], values[0, 3, 2], values[1, 200, 5] = 0, np.inf, -np.inf
+    (got,), (want,) = run(outcome.compilation, outcome.arrays), evaluate(outcome.compilation.module, outcome.arrays)
+    np.testing.assert_allclose(got, want, atol=TOLERANCES["float32"])
+
+
+def test_scores_that_are_compared_with_their_maximum_are_compared_exactly():
+    text = source("normalised_last").replace("ROOT div.11", "div.11")
+    ending = """is_top = pred[2,45,210] compare(div.7, sub.6), direction=EQ
+        ROOT both = (f32[2,45,12], pred[2,45,210]) tuple(div.11, is_top)}"""
+    outcome = profiled("HloModule m\n" + text.split("\n", 1)[1].rstrip().removesuffix("}") + ending)
+    outcome.arrays[0] *= 1e-5
+    _, is_top = run(outcome.compilation, outcome.arrays)
+    assert (is_top.sum(-1) == 1).all()
+
+
 def test_an_int8_cache():
     assert attentions(check(source("int8_cache"), *np.random.default_rng(1).integers(-128, 128, (2, 2, 300, 64))))
 

@@ -94,6 +94,9 @@ class Scores:
 
         shifts = [node for node in self.arrays if any(unconverted(x.node) is maximum for x in self.sides(node))]
         self.ties = [node for node in shifts if self._is_tie(node)]  # They give the maximum its gradient.
+        is_gradient = not set(self.dots) <= set(self.behind([self.maximum.term]))
+        if self.ties and not is_gradient:  # Kernels find ties only roughly, which does for a gradient alone.
+            raise Mismatch("it asks which of its scores equal the maximum")
         shifts = [node for node in shifts if node not in self.ties]
         if len(shifts) != 1:
             raise Mismatch("its softmax does not just subtract the maximum itself")
