@@ -23,11 +23,11 @@ def warnings(module: Module) -> list[str]:
             if isinstance(node.attrs, CustomCall) and not library_routine(node):
                 target = node.attrs.custom_call_target
                 places.setdefault(ON_THE_HOST if target in HANDLERS else unhandled_call(target), node.span)
-    return [span.report(message, "warning") if span else f"warning: {message}" for message, span in places.items()]
+    return [span.report(message, "warning") if span else message for message, span in places.items()]
 
 
 def over_the_limit(needed: int, limit: int | None) -> list[str]:
     if limit is None or needed <= limit:
         return []
     sizes = f"{needed / MIB:,.1f} MiB, over the limit of {limit / MIB:,.1f} MiB"
-    return [f"warning: the program needs {sizes}. 'hlocc explain' shows what is live"]
+    return [f"the program needs {sizes}. 'hlocc explain' shows what is live"]

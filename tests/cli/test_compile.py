@@ -24,7 +24,8 @@ def test_a_limit_on_memory_must_be_a_size(hlocc, size):
 
 
 def test_a_limit_on_memory_that_is_not_met_is_reported(hlocc):
-    assert "over the limit of 0.0 MiB" in hlocc("compile", SOFTMAX, "--memory-limit", "1.5kB").stderr
+    warning = hlocc("compile", SOFTMAX, "--memory-limit", "1.5kB").stderr
+    assert warning.startswith("hlocc: warning: the program needs") and "over the limit of 0.0 MiB" in warning
     assert "over the limit" not in hlocc("compile", SOFTMAX, "--memory-limit", "2 GiB").stderr
 
 
