@@ -43,6 +43,7 @@ def pipeline(steps: Steps, threads: int) -> Steps:
     if not mmas:
         return steps
     operands = {buffer for mma in mmas for buffer in mma.loads}
+    operands |= {stage.buffer for stage in steps_of(Stage, steps) if stage.copy is CP_ASYNC}
     operands |= {x.buffer for x in steps_of(Fetch, steps) if x.buffer.ring and not x.buffer.ring.has_mbarriers}
     return _Pipeliner(operands, threads, mmas[0].accumulator.atom.is_asynchronous).body(steps)
 

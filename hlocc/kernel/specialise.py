@@ -30,6 +30,7 @@ from hlocc.kernel.steps import (
     Steps,
     Wait,
     WaitMma,
+    flattened,
     steps_of,
     with_bodies,
 )
@@ -103,7 +104,7 @@ def _produce(steps: Steps) -> Iterator[Step]:
 
 def _consume(steps: Steps, is_repeated: bool) -> Iterator[Step]:
     filled = next(filter(None, map(_by_tma, steps)), None)
-    readers = [step for step in steps if any(x.ring is filled for mma in steps_of(Mma, [step]) for x in mma.loads)]
+    readers = [step for step in steps if any(x.ring is filled for inner in flattened([step]) for x in inner.loads)]
     for ring, group in groupby(steps, lambda step: _by_tma(step) or _handed_over(step)):
         if ring and ring is filled:
             yield from (Advance(ring), Wait(ring, "full"))

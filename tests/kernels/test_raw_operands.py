@@ -198,3 +198,21 @@ def test_a_large_weight_gradient_in_f32_gets_wgmma_through_a_copy():
     large, thin = (harness.compiled(both_transposed(size, size, 8192), arch="sm_90a") for size in (4096, 256))
     assert "mma.sync" not in large.executable.ptx and large.buffers.temp_bytes == 4 * 4096 * 8192
     assert "transpose" not in harness.Outcome(thin, []).kinds
+
+
+@pytest.mark.parametrize(("arch", "engine"), [("sm_80", "mma"), ("sm_90a", "tma")])
+def test_operands_that_are_the_same_all_along_k(arch, engine):
+    repeated = widened(16, 128, 256).replace("x = bf16[16,256] parameter(0)", "v = bf16[16] parameter(0)  x = REPEAT")
+    repeated = repeated.replace("REPEAT", "bf16[16,256] broadcast(v), dimensions={0}")
+    harness.check(repeated, **in_registers(repeated, arch, engine)[0])
+    body = f"""x = bf16[32,256] parameter(0)  q = s32[16] parameter(1)  b = s32[16,256] broadcast(q), dimensions={{0}}
+      w = bf16[16,256] convert(b)  ROOT y = f32[32,16] dot(x, w), {ACROSS}"""
+    harness.check(body, arch=arch, multiprocessors=2)
+
+
+@pytest.mark.parametrize(("arch", "engine"), [("sm_80", "mma"), ("sm_90a", "tma")])
+def test_a_raw_tile_that_serves_every_step(arch, engine):
+    body = f"""x = bf16[16,192] parameter(0)  q = s8[64,128] parameter(1)  c = bf16[64,128] convert(q)
+      b = bf16[3,64,128] broadcast(c), dimensions={{1,2}}  w = bf16[192,128] reshape(b)
+      ROOT y = f32[16,128] dot(x, w), {DOT}"""
+    harness.check(body, **next(x for x in in_registers(body, arch, engine) if "x64 in" in x["tuned"][0][1]))

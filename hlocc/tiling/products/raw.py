@@ -47,6 +47,8 @@ def find_raw(region: Region, matmul: Matmul, feed: Feed) -> Raw | None:
     loads = loads_of(region, matmul.left(batch.expr, row.expr, position.expr))
     if not loads or (source := loads[0].node).shape.dtype.bytes > 4 or source.shape.dtype is DType.PRED:
         return None
+    if not {row, position} <= digits_of(loads[0].at):
+        return None  # It is repeated, not packed.
     others = [load for load in loads if load.node is not source]
     if any(load.node.shape.size * LEAST_SHARING > source.shape.size for load in others):
         return None
