@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+import hlocc
 from hlocc.codegen.scalar.constants import PI
 from hlocc.codegen.scalar.elementwise import apply
 from hlocc.ir.dtypes import DType
@@ -90,3 +91,11 @@ def test_fast_math_stays_close(op):
     x = np.linspace(-20, 20, 5000, dtype=np.float32)
     got = results(op, DType.F32, x, fast_math=True, perturbed=True)
     np.testing.assert_allclose(got, ORACLES[op](x.astype(np.float64)), rtol=1e-5, atol=5e-7)
+
+
+def test_the_sanitizer_never_makes_an_exponential_negative():
+    program = hlocc.compile(
+        "HloModule m\nENTRY e {\n x = f32[4096] parameter(0)\n ROOT y = f32[4096] exponential(x)\n}"
+    )
+    (y,) = program.run([np.linspace(-104, -101, 4096, dtype=np.float32)], "sim", sanitize=True)
+    assert not np.signbit(y).any()

@@ -48,7 +48,8 @@ def inexact(op: Op, kind: FloatType) -> None:
             return _upper_word(exact)
         if manner in ROUNDINGS or form is DOUBLE or not op.options.sanitize:
             return form.round(exact, mode)
-        return _perturbed(form, exact, _allowed_error(op.name, form, wide[0], exact))
+        moved = _perturbed(form, exact, _allowed_error(op.name, form, wide[0], exact))
+        return abs(moved) if op.name == "ex2" else moved  # Its error could take the least subnormals past zero.
 
     map_floats(op, kind, 2 if op.name == "div" else 1, compute)
 
