@@ -85,6 +85,14 @@ def test_a_file_of_format_1_still_runs():
     assert program.run([np.ones(4, np.float32), np.int32(3)], "sim")[0].tolist() == [1, 8, 27, -1]
 
 
+@pytest.mark.simulator_only
+def test_a_file_of_format_2_still_runs():
+    """Nor is this. It is `x @ w.T` for sm_90a, as a dependent launch whose tensor maps round to TF32 and write."""
+    program = hlocc.load(Path(__file__).with_name("format_2.ptx").read_text())
+    x, w = (np.random.default_rng(0).integers(-1, 2, each.shape).astype(np.float32) for each in program.parameters)
+    np.testing.assert_array_equal(program.run([x, w], "sim", sanitize=True)[0].astype(np.float32), x @ w.T)
+
+
 def test_the_listing_indents_what_is_inside_a_thunk():
     lines = format_thunks(replace(EXECUTABLE, parameters=(), thunks=EXECUTABLE.thunks[1:4])).splitlines()
     assert lines == [
