@@ -28,6 +28,8 @@ def with_counter_delivered(flow: Dataflow, result: int, options: Options) -> Com
     old = next((operand for operand in first.operands if flow.trees[operand] is flow.parameters[home]), None)
     if old is None or first is last or computation.root.op is not Op.TUPLE:
         return None
+    if computation.root.operands[result].shape != count.shape:  # It is reshaped on its way out.
+        return None
     if not (_can_grow(computation, first) and _can_grow(computation, last)):
         return None
     if any(flow.trees[operand] is flow.trees[old] and operand.shape != old.shape for operand in last.operands):
