@@ -34,8 +34,8 @@ def lone_problem(node: Instruction, options: Options) -> Problem | None:
     region = Region.of_nodes((*dict.fromkeys(x for operand in node.operands for x in _dequantising(operand)), node))
     if not on_tensor_cores(region, node, options):
         region = Region.of_nodes((node,))
-    if not on_tensor_cores(region, node, options):
-        return None
+        if not on_tensor_cores(region, node, options):
+            return None
     problem = problem_of(find_outline(region, [node], list(pieces_of(region, ()))), options)
     is_joined = node.any_operand(lambda operand: operand.op is Op.CONCATENATE)  # Its parts are not one box.
     return replace(problem, boxed=False, raw_boxed=False) if is_joined else problem
