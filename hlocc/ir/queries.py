@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
-from hlocc.ir.attrs import Array, Literal, Parameter, Scatter
+from hlocc.ir.attrs import Array, Dims, Literal, Parameter, Scatter
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Kind, Op, ops_of
 
@@ -52,6 +52,17 @@ def constant_of(node: Instruction) -> float | None:
     """As `scalar_constant`, for a real number."""
     value = scalar_constant(node)
     return None if value is None or node.shape.dtype.is_complex else float(value)
+
+
+def without_reshapes(node: Instruction) -> Instruction:
+    while node.op is Op.RESHAPE:
+        node = node.operands[0]
+    return node
+
+
+def parts_along(node: Instruction, axis: int) -> tuple[Instruction, ...]:
+    """What it joins along that axis, or else itself."""
+    return node.operands if node.op is Op.CONCATENATE and node.attrs == Dims((axis,)) else (node,)
 
 
 def trip_count(loop: Instruction) -> int | None:

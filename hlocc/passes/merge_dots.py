@@ -10,9 +10,10 @@ from functools import partial
 from itertools import accumulate, pairwise
 
 from hlocc.ir import build
-from hlocc.ir.attrs import Dims, Dot
+from hlocc.ir.attrs import Dot
 from hlocc.ir.graph import Computation, Instruction, Module, post_order
 from hlocc.ir.ops import Op
+from hlocc.ir.queries import parts_along
 from hlocc.ir.rewrite import map_computations, runs_launches
 from hlocc.options import Options
 from hlocc.passes.dots import Side, dot_of, sides
@@ -45,16 +46,12 @@ def sum_of_dots(node: Instruction, context: Context) -> Instruction | None:
         if not a.contracting or _outline(a, a.contracting[0]) != _outline(b, b.contracting[0]):
             return None
         axis = a.contracting[0]
-        parts = [*_parts(a.operand, axis), *_parts(b.operand, axis)]
+        parts = [*parts_along(a.operand, axis), *parts_along(b.operand, axis)]
         if len(parts) > MAX_PARTS:
             return None
         joined.append(replace(a, operand=build.concatenate(parts, axis)))
     whole = dot_of(joined[0], joined[1], like=first)
     return whole if _saving_us(node.operands, whole, context.options) > 0 else None
-
-
-def _parts(node: Instruction, axis: int) -> Sequence[Instruction]:
-    return node.operands if node.op is Op.CONCATENATE and node.attrs == Dims((axis,)) else [node]
 
 
 def _merge_siblings(computation: Computation, shared: int, options: Options) -> Computation:

@@ -9,7 +9,7 @@ from hlocc.ir import build
 from hlocc.ir.attrs import TupleIndex
 from hlocc.ir.graph import Computation, Instruction, post_order
 from hlocc.ir.ops import Kind, Op
-from hlocc.ir.queries import scalar_constant
+from hlocc.ir.queries import scalar_constant, without_reshapes
 from hlocc.ir.rewrite import rebuild
 from hlocc.passes.fusion.seeds import open_seeds
 from hlocc.passes.fusion.updates import SMALLEST_BYTES, contested_updates, readers_of, updates_of_state
@@ -320,9 +320,7 @@ def _with_own_targets(scatter: Instruction) -> Instruction:
         return x.operands if is_large or is_view(x) else ()
 
     for i in range(len(operands) // 2):
-        target = operands[i]
-        while target.op is Op.RESHAPE:
-            target = target.operands[0]
+        target = without_reshapes(operands[i])
         others = post_order(operands[:i] + operands[i + 1 :], fused_operands)
         if is_view(target) or target in others:
             operands[i] = build.inherit(build.elementwise(Op.COPY, operands[i]), target)

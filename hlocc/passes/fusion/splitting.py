@@ -21,7 +21,7 @@ from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction, Module
 from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import reducer_op
-from hlocc.ir.rewrite import map_computations, rebuild, runs_launches
+from hlocc.ir.rewrite import map_computations, rebuild_from_originals, runs_launches
 from hlocc.options import Options
 from hlocc.passes.convolutions.parts import even_cuts, split_by_features, split_convolution
 from hlocc.passes.fusion.groups import is_fusable
@@ -45,10 +45,9 @@ def split_folds(module: Module, options: Options) -> Module:
     def with_split_folds(computation: Computation) -> Computation:
         reductions = (node for node in computation.instructions if node.op is Op.REDUCE and is_fusable(node))
         rows = {(node.operands[0].shape.size, fold_size(node)) for node in reductions if kept_minor_size(node) == 1}
-        followed, originals = _before_other_launches(computation), iter(computation.instructions)
+        followed = _before_other_launches(computation)
 
-        def split(node: Instruction) -> Instruction | None:
-            original = next(originals)  # `rebuild` offers each in turn, on its new operands.
+        def split(original: Instruction, node: Instruction) -> Instruction | None:
             if node.op not in (Op.REDUCE, Op.DOT, Op.CONVOLUTION) or not is_fusable(node):
                 return None
             if node.op is not Op.REDUCE:
@@ -62,7 +61,7 @@ def split_folds(module: Module, options: Options) -> Module:
             note_fired(f"split_{node.op}")
             return build.inherit(replacement, node)
 
-        return rebuild(computation, split)
+        return rebuild_from_originals(computation, split)
 
     return map_computations(module, with_split_folds, runs_launches)
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from hlocc.ir.graph import Computation, Instruction, post_order
 from hlocc.ir.ops import Op
+from hlocc.ir.queries import without_reshapes
 
 SMALLEST_BYTES = 2**16  # To copy a smaller array costs no more than the launch that keeping the order may cost.
 MOST_READERS = 16  # Among more, one copy matters little, and their order would take long to keep.
@@ -16,9 +17,7 @@ def contested_updates(computation: Computation) -> dict[Instruction, Instruction
     found = {}
     for node in computation.instructions:
         if node.op in _UPDATES and node.shape.is_array and node.shape.bytes >= SMALLEST_BYTES:
-            target = node.operands[0]
-            while target.op is Op.RESHAPE:
-                target = target.operands[0]
+            target = without_reshapes(node.operands[0])
             if target.op not in _NOT_IN_MEMORY and 1 < len(readers_of(target, computation)) <= MOST_READERS:
                 found[target] = node
     return found

@@ -10,10 +10,11 @@ from hlocc.ir.attrs import Ints, Scatter, Slice
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Op
+from hlocc.ir.queries import without_reshapes
 from hlocc.ir.rewrite import rebuild_from_originals
 from hlocc.ir.term import Term, concatenate
 from hlocc.passes.manager import note_fired
-from hlocc.passes.simplify.updates import history, without_reshapes
+from hlocc.passes.simplify.updates import history
 from hlocc.passes.simplify.values import limits, number
 from hlocc.support.frozen import frozen
 

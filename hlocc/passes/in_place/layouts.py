@@ -7,12 +7,13 @@ from hlocc.ir.attrs import Dims, Ints, TupleIndex
 from hlocc.ir.dimensions import inverse, is_rising
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Op
+from hlocc.ir.queries import without_reshapes
 from hlocc.ir.rewrite import rebuild_from_originals, relinked
 from hlocc.ir.shapes import Shape
 from hlocc.passes.loops.sinking import SHORTEST_RUN_BYTES, run_bytes, sliced_axis, window_shape
 from hlocc.passes.loops.state import WhileLoop
 from hlocc.passes.manager import note_fired
-from hlocc.passes.simplify.updates import updates_since, without_reshapes
+from hlocc.passes.simplify.updates import updates_since
 
 SMALLEST_STATE_BYTES = 2**20  # In a smaller array, a strided slice costs less than a launch to transpose it.
 

@@ -6,6 +6,7 @@ from hlocc.ir import build
 from hlocc.ir.attrs import Alias, TupleIndex
 from hlocc.ir.graph import Computation, Instruction
 from hlocc.ir.ops import Op
+from hlocc.ir.queries import without_reshapes
 from hlocc.ir.rewrite import rebuild, rebuild_from_originals
 from hlocc.passes.fusion.groups import is_view
 from hlocc.passes.loops.counting import proven_trips
@@ -13,7 +14,7 @@ from hlocc.passes.loops.induction import Course, courses
 from hlocc.passes.loops.sinking import sliced_axis, start_along, window_shape
 from hlocc.passes.loops.state import WhileLoop
 from hlocc.passes.manager import note_fired
-from hlocc.passes.simplify.updates import history, without_reshapes
+from hlocc.passes.simplify.updates import history
 
 SMALLEST_STACK_BYTES = 2**20  # Sharing orders the body's kernels, which a smaller saving is not worth.
 

@@ -9,12 +9,11 @@ from hlocc.ir.dimensions import reshape_groups
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
-from hlocc.ir.queries import scalar_constant, trip_count
+from hlocc.ir.queries import scalar_constant, trip_count, without_reshapes
 from hlocc.ir.shapes import Shape
 from hlocc.ir.term import Term
 from hlocc.passes.driver import ELEMENTWISE, rule
 from hlocc.passes.loops.state import Imports, WhileLoop, restated
-from hlocc.passes.simplify.updates import without_reshapes
 from hlocc.passes.simplify.values import limits
 
 SHORTEST_RUN_BYTES = 64  # Memory gives this much at a time, so a slice in shorter pieces loads more than it takes.

@@ -10,6 +10,7 @@ from hlocc.ir.dimensions import is_rising
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
+from hlocc.ir.queries import parts_along
 from hlocc.ir.term import Term
 from hlocc.passes.driver import Context, rule, rule_in_context
 from hlocc.passes.legalise.mapping import is_straight_line, map_elements
@@ -169,15 +170,11 @@ def join_updates(node: Instruction, context: Context) -> Instruction | None:
             low, high = node, earlier
         case _:
             return None
-    parts = [part for update in (low.operands[1], high.operands[1]) for part in _parts(update, axis)]
+    parts = [part for update in (low.operands[1], high.operands[1]) for part in parts_along(update, axis)]
     if len(parts) > LONGEST_HISTORY:
         return None
     starts = [build.constant(min(a.start, b.start), DType.S64) for a, b in zip(first, second)]
     return build.dynamic_update_slice(earlier.operands[0], build.concatenate(parts, axis), starts)
-
-
-def _parts(node: Instruction, axis: int) -> tuple[Instruction, ...]:
-    return node.operands if node.op is Op.CONCATENATE and node.attrs == Dims((axis,)) else (node,)
 
 
 @memo  # Each slice of a chain of updates looks back through it.
@@ -192,12 +189,6 @@ def known_window(node: Instruction) -> Window | None:
         first = min(max(int(value), 0), whole - size)
         ranges.append(range(first, first + size))
     return tuple(ranges)
-
-
-def without_reshapes(node: Instruction) -> Instruction:
-    while node.op is Op.RESHAPE:
-        node = node.operands[0]
-    return node
 
 
 def history(node: Instruction) -> list[Instruction]:
