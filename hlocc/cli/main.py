@@ -16,6 +16,7 @@ from click.shell_completion import CompletionItem
 
 from hlocc.cli.terminal import report, warn
 from hlocc.diagnostics import CompileError, DeviceError, Error, InputError, InternalError, suggestion
+from hlocc.support.interrupts import resend_dropped_interrupts
 from hlocc.version import VERSION
 
 # Each is the function of its name in the module of its name, which is imported only when it is used.
@@ -125,4 +126,5 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # Else NumPy's idle threads spin as it starts.
     gc.set_threshold(YOUNG_OBJECTS)
     atexit.register(gc.freeze)  # Spares a last search for cycles.
+    resend_dropped_interrupts()
     hlocc(prog_name="hlocc")

@@ -25,6 +25,7 @@ from hlocc.runtime.client import Client
 from hlocc.runtime.gpu import as_gpu
 from hlocc.runtime.stream import Event
 from hlocc.support.frozen import frozen
+from hlocc.support.interrupts import resend_dropped_interrupts
 from hlocc.version import VERSION
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -79,6 +80,7 @@ class Plugin:
         self._describe_devices()
         private_jax.show_as_text(lambda key: self._programs[key].compiled.report[0] if key in self._programs else None)
         atexit.register(self._finish)
+        resend_dropped_interrupts()
         count, description = len(settings.devices), settings.devices[0].description
         print(f"hlocc: running on {description}{f', {count} devices' * (count > 1)}", file=sys.stderr)
 

@@ -39,9 +39,10 @@ class Event:
 
     def wait(self, seconds: float | None = None) -> bool:
         """Returns whether it is done."""
-        done = threading.Event()
-        self.when_done(lambda _: done.set())
-        return done.wait(seconds)
+        done = threading.Lock()  # Ctrl-C can leave a `threading.Event` locked, and the stream would hang on that.
+        done.acquire()
+        self.when_done(lambda _: done.release())
+        return done.acquire(timeout=-1 if seconds is None else seconds)
 
     def check(self) -> None:
         """Wait, and raise the work's failure."""

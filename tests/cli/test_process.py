@@ -97,6 +97,23 @@ def test_ctrl_c_stops_an_endless_loop_and_leaves_no_file(tmp_path):
     assert os.listdir(tmp_path) == ["m.hlo"]
 
 
+def test_ctrl_c_in_a_finaliser_is_not_dropped(tmp_path):
+    (tmp_path / "m.hlo").write_text(ENDLESS)
+    script = """if True:
+        import signal, sys, weakref
+        from hlocc.cli.main import main
+        def press_as_the_module_is_read(event, arguments):
+            if event == "open" and str(arguments[0]).endswith("m.hlo"):
+                weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.addaudithook(press_as_the_module_is_read)
+        main()
+    """
+    command = [sys.executable, "-c", script, "run", "m.hlo"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (130, "hlocc: interrupted")
+
+
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_a_diff_is_coloured_on_a_terminal(no_color):
     terminal, inside = pty.openpty()

@@ -29,7 +29,9 @@ def python(*arguments, status=0, **variables):
 
 
 def script(text, **keywords):
-    return python("-c", "import sys, jax, jax.numpy as jnp, numpy as np\n" + textwrap.dedent(text), **keywords)
+    imports = "import signal, sys, jax, jax.numpy as jnp, numpy as np\n"
+    handler = "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # A background job inherits it ignored.
+    return python("-c", imports + handler + textwrap.dedent(text), **keywords)
 
 
 def test_ordinary_code_on_four_simulated_devices():
@@ -90,6 +92,29 @@ def test_ctrl_c_is_always_a_keyboard_interrupt():
                 pass
         assert (np.asarray(step(x)) == 1).all()
     """)
+
+
+@pytest.mark.parametrize("place", ["gc.collect()", "Finalised()", "weakref.finalize(set(), press)"])
+def test_ctrl_c_outlives_the_places_where_python_drops_exceptions(place):
+    done = script(f"""
+        import gc, signal, weakref
+        step, x = jax.jit(lambda x: x + 1), jnp.zeros(3)
+        step(x)
+        presses = [signal.SIGINT]
+        press = lambda *_: presses and signal.raise_signal(presses.pop())
+        Finalised = type("Finalised", (), dict(__del__=press))
+        Faulty = type("Faulty", (), dict(__del__=lambda self: 1 / 0))
+        Faulty()
+        try:
+            gc.callbacks.append(press)
+            {place}
+            for _ in range(20_000):
+                np.asarray(step(x))
+        except KeyboardInterrupt:
+            print("interrupted")
+    """)
+    assert done.stdout == "interrupted\n" and "KeyboardInterrupt" not in done.stderr
+    assert "ZeroDivisionError" in done.stderr
 
 
 def test_ctrl_c_ends_a_process_whose_program_never_does():
