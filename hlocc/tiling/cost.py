@@ -212,11 +212,13 @@ def tiling_us(tiling: Tiling, target: Target) -> float:
 
 
 def least_us(problem: Problem, m: int, n: int, target: Target) -> float:
-    """No tiling of that size is priced lower: its tiles must at least fetch their first operands through the cache."""
+    """No tiling of that size is priced lower: it must fetch and multiply its first operands, in whole waves."""
     first = problem.products[0]
-    tiles = problem.batch * ceil_div(problem.m, m) * (problem.n // max(n, problem.span or 0))
-    tile_bytes = (m + n) * (first.k or 0) * first.right.dtype.bytes
-    return LAUNCH_US + tiles * tile_bytes / (TILE_L2_SPEEDUP * target.bytes_per_us)
+    k, dtype, count = first.k or 0, first.right.dtype, target.multiprocessors
+    tiles = problem.batch * ceil_div(problem.m, m) * ceil_div(problem.n, max(n, problem.span or 0))
+    tensor_us = 2 * m * n * k * count / tensor_rate(dtype, target)
+    cache_us = cache_time((m + n) * k * dtype.bytes, target, TILE_L2_SPEEDUP)
+    return LAUNCH_US + ceil_div(tiles, count) * max(tensor_us, cache_us)
 
 
 def _typical_demand(tiling: Tiling) -> tuple[int, int, int]:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from hlocc.tools.explain.explanation import Explanation
 from tests.kernels import harness
 from tests.kernels.test_hopper import needs_nvdisasm, sass_of, tilings
 from tests.support import needs_ptxas
@@ -102,3 +103,8 @@ def test_full_size_experts_get_tma_or_asynchronous_copies_and_need_no_temporarie
         outcome = harness.Outcome(harness.compiled(body.replace("f32", "bf16"), arch="sm_90a"), [])
         assert len(tilings(outcome)) == 1 and outcome.compilation.buffers.temp_bytes < 2**16
         assert any("HGMMA" in sass and copy in sass for sass in sass_of(outcome))
+
+
+def test_explain_counts_the_steps_that_other_groups_take_as_skipped():
+    launches = Explanation(harness.compiled(contraction(4096, 256, 256, groups=8), arch="sm_90a")).launches
+    assert [launch.skipping for launch in launches if launch.skipping] == ["about 88%"]

@@ -327,3 +327,30 @@ def test_other_targets_keep_mma_and_128_bit_loads(arch, name):
     (sass,) = sass_of(workload(name, arch))
     loads = re.findall(r"\bLDG(?:STS)?\.\S*", sass)
     assert "HMMA" in sass and loads and all(".128" in load for load in loads)
+
+
+@pytest.mark.parametrize(
+    ("engine", "dtype", "turned", "n", "rest"),
+    [
+        ("tma", "bf16", (True, False), 160, ""),
+        ("tma", "bf16", NT, 144, "ROOT y = bf16[120,N] convert(c)"),
+        ("tma", "f16", (False, False), 224, "ROOT y = f16[120,N] convert(c)"),
+        ("tma", "f32", NT, 208, ""),
+        ("tma", "s8", NT, 112, ""),
+        ("relay", "bf16", NT, 176, "x = f32[120,N] parameter(2)  ROOT y = add(c, x)"),
+        ("wgmma", "bf16", NT, 144, ""),
+    ],
+)
+def test_a_width_between_the_usual_ones(engine, dtype, turned, n, rest):
+    columns = 3 * n - 8
+    body = f"{matmul(dtype, 120, 528, columns, turned)}\n{rest.replace('N]', f'{columns}]')}"
+    assert f"m64n{n}k" in check(body, **forced(body, engine, 128, n, multiprocessors=3)).ptx
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "turned"), [(3072, 768, (True, False)), (2560, 2560, NT), (1280, 5120, NT), (2048, 3584, (False, False))]
+)
+def test_the_last_wave_is_nearly_full(m, n, turned):
+    (tiling,) = tilings(planned(matmul("bf16", m, 4096, n, turned), 132))
+    slots = -(-tiling.blocks // 132) * 132
+    assert m * n / (slots * tiling.tiles.m * tiling.tiles.n) > 0.84

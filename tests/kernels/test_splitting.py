@@ -1,5 +1,7 @@
 import pytest
 
+from hlocc.options import TIMED
+from hlocc.tiling.tuning import contractions, summary
 from tests.kernels.harness import Outcome, check, compiled
 
 
@@ -75,3 +77,28 @@ def test_a_product_that_gathers_along_k_asks_for_two_blocks_at_once(gathers):
         rows = f32[1000000,384] {rows}
         ROOT c = dot(rows, g), lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}"""
     assert (".minnctapersm 2" in compiled(body, arch="sm_90a").executable.ptx) == gathers
+
+
+UNEVEN = {
+    "one dimension": "a = bf16[64,8216] parameter(0)  b = bf16[8216,64] parameter(1)  "
+    "ROOT c = f32[64,64] dot(a, b), lhs_contracting_dims={1}, rhs_contracting_dims={0}",
+    "two": "a = bf16[1027,8,64] parameter(0)  b = bf16[1027,8,64] parameter(1)  "
+    "ROOT c = f32[64,64] dot(a, b), lhs_contracting_dims={0,1}, rhs_contracting_dims={0,1}",
+}
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_a_depth_that_does_not_divide_is_split_and_keeps_tma(name):
+    outcome = check(UNEVEN[name], arch="sm_90a", multiprocessors=7)
+    tiling = outcome.schedules[0].parts[0].tiling
+    assert len(outcome.launches) == 2 and tiling.tiles.by_tma
+    assert tiling.problem.batch * tiling.problem.products[0].k > 8216
+
+
+def test_uneven_parts_stay_as_a_tuning_record_has_timed_them():
+    def partial_products(**options):
+        launches = Outcome(compiled(UNEVEN["two"], arch="sm_90a", **options), []).launches
+        return [summary(product) for product in contractions(launches[0])]
+
+    (timed,) = partial_products(multiprocessors=7)
+    assert partial_products(tuned=((timed, TIMED),)) == [timed] != partial_products()

@@ -1,8 +1,10 @@
 """`--passes` runs a pass on HLO as it is written, which has forms that core HLO lacks."""
 
+import numpy as np
 import pytest
 
-from tests.kernels.harness import compiled
+from hlocc.reference.evaluator import evaluate
+from tests.kernels.harness import compiled, small_integers
 
 DOT = "dot(a, b), lhs_contracting_dims={0}, rhs_contracting_dims={0}"
 PRODUCTS = {
@@ -35,3 +37,15 @@ def test_a_select_by_a_scalar_is_left_to_legalisation():
         updated = f32[512,512] dynamic-update-slice(x, row, i, i)
         ROOT r = f32[512,512] select(flag, updated, x)"""
     assert not changes(body, "in-place")
+
+
+@pytest.mark.parametrize(("m", "n"), [(1016, 1528), (1528, 1016)])
+def test_either_operand_is_made_k_minor_around_a_batch(m, n):
+    body = f"""a = f32[1024,3,{m}] parameter(0)
+        b = f32[3,1024,{n}] parameter(1)
+        ROOT d = dot(a, b), lhs_batch_dims={{1}}, rhs_batch_dims={{0}}, lhs_contracting_dims={{0}},
+            rhs_contracting_dims={{1}}"""
+    rewritten = compiled(body, arch="sm_90a", passes=("k-minor",)).hlo()
+    a, b = small_integers(rewritten)
+    assert rewritten.entry.root.operands[m > n].shape.dims == (3, 1016, 1024)
+    np.testing.assert_array_equal(evaluate(rewritten, [a, b])[0], a.transpose(1, 2, 0) @ b)

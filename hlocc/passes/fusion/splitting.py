@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from hlocc.index.digits import ceil_div, divisors, power_of_two_above
 from hlocc.index.folds import (
@@ -30,7 +30,7 @@ from hlocc.support.memo import memo
 from hlocc.target import Target
 from hlocc.tiling.cost import LAUNCH_US, cache_time
 from hlocc.tiling.products.planner import on_tensor_cores
-from hlocc.tiling.products.pricing import best_split, lone_problem
+from hlocc.tiling.products.pricing import best_split, lone_problem, uneven_depth
 from hlocc.tiling.region import Region
 from hlocc.tiling.tuning import summary, timed_products
 
@@ -134,7 +134,10 @@ def split_product(node: Instruction, options: Options, is_launch_free: bool) -> 
     if timed := as_timed(node, options):
         return None if timed is node else timed
     if problem := lone_problem(node, options):
-        parts, _ = best_split(problem, options.target, is_launch_free, _even_counts(node))
+        even, may_be_uneven = _even_counts(node), _may_be_uneven(node)
+        parts, _ = best_split(problem, options.target, is_launch_free, even, may_be_uneven)
+        if may_be_uneven and parts > 1 and parts not in even:
+            return _split_unevenly(node, parts)[1]
     else:
         parts = _parts_without_tensor_cores(node, options.target)
     return found[1] if parts > 1 and (found := _split(node, parts, options)) else None
@@ -147,13 +150,22 @@ def _even_counts(node: Instruction) -> tuple[int, ...]:
     return tuple(n for n in divisors(longest // math.gcd(longest, 8)) if longest >= 8 * n)
 
 
+def _may_be_uneven(node: Instruction) -> bool:
+    """Whether k is one run in both operands' memory. Else its end would not be that of a box."""
+    if node.op is not Op.DOT or node.any_operand(lambda operand: operand.op.kind is Kind.REINDEX):
+        return False
+    dot = node.attrs_as(Dot)
+    return all(b == a + 1 for dims in (dot.lhs_contracting_dims, dot.rhs_contracting_dims) for a, b in pairwise(dims))
+
+
 def as_timed(node: Instruction, options: Options) -> Instruction | None:
     """The product, whole or split, if a tuning record has timed it so. It then stays as it was."""
     timed = timed_products(options)
     if summary(node) in timed:
         return node
     for parts in sorted({size // node.shape.size for size in timed.values() if size % node.shape.size == 0} - {1}):
-        for found in (_split(node, parts, options), node.op is Op.CONVOLUTION and split_by_features(node, parts)):
+        other = split_by_features if node.op is Op.CONVOLUTION else _split_unevenly
+        for found in (_split(node, parts, options), other(node, parts)):
             if found and summary(found[0]) in timed:
                 return found[1]
     return None
@@ -209,13 +221,21 @@ def _contracting_once(node: Instruction) -> Instruction:
     return build.dot(lhs, rhs, dot, node.shape.dtype)
 
 
-def split_dot(node: Instruction, wanted: int) -> tuple[Instruction, Instruction] | None:
+def split_dot(node: Instruction, wanted: int) -> tuple[Instruction, Instruction]:
     """The product of all the parts, and their sum."""
     if max(folded_dims(node)) < 8 * wanted:
         node = _contracting_once(node)
+    return _in_parts(node, *_parts(max(folded_dims(node)), wanted, 8))
+
+
+def _split_unevenly(node: Instruction, parts: int) -> tuple[Instruction, Instruction]:
+    return _in_parts(_contracting_once(node), parts, uneven_depth(fold_size(node), parts))
+
+
+def _in_parts(node: Instruction, parts: int, each: int) -> tuple[Instruction, Instruction]:
+    """The longest contracting dimension is cut, with zeros after its end."""
     dot, (lhs, rhs) = node.attrs_as(Dot), node.operands
     pair = max(zip(dot.lhs_contracting_dims, dot.rhs_contracting_dims), key=lambda pair: lhs.shape.dims[pair[0]])
-    parts, each = _parts(lhs.shape.dims[pair[0]], wanted, 8)
 
     def shifted(dims: tuple[int, ...], axis: int) -> tuple[int, ...]:
         return tuple(d + (d >= axis) for d in dims)

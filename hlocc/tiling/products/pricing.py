@@ -22,7 +22,7 @@ from hlocc.tiling.products.raw import MOST_PACKED
 from hlocc.tiling.products.tiles import HEIGHTS, best_tiles
 from hlocc.tiling.region import Region, pieces_of
 
-SHORTEST_PART = 128  # Of k.
+SHORTEST_PART = 128  # Of k. It is also a whole number of any tiling's steps.
 USUAL_TILES = (128, 256), (128, 192), (128, 128), (64, 64)
 LONGEST_PROLOGUE = 24  # Instructions.
 PARTIAL = DType.F32
@@ -74,7 +74,11 @@ def product_us(node: Instruction, options: Options) -> float:
 
 @memo
 def best_split(
-    problem: Problem, target: Target, is_launch_free: bool = False, even: tuple[int, ...] = ()
+    problem: Problem,
+    target: Target,
+    is_launch_free: bool = False,
+    even: tuple[int, ...] = (),
+    may_be_uneven: bool = False,
 ) -> tuple[int, float]:
     """Into how many parts k is best cut, and the time that it then takes, with the launch that adds them up.
 
@@ -89,12 +93,14 @@ def best_split(
     best = 1, best_tiles(problem, target)[1]
     if results >= LARGEST_TILE * target.multiprocessors:
         return best  # Little would be gained, and the parts would take much memory.
-    for parts in _part_counts(problem, k // SHORTEST_PART, even, target):
+    depths = _uneven_depths(problem, target) if may_be_uneven else {}
+    depths |= {n: ceil_div(k, n) for n in _part_counts(problem, even, target) if n in even or not may_be_uneven}
+    for parts, depth in sorted(depths.items()):
         partial_bytes = parts * results * partial
         least_us = ideal_us(operand_bytes + partial_bytes, tensor_us, target) + partial_bytes / target.bytes_per_us
         if least_us + (0 if is_launch_free else LAUNCH_US) >= best[1]:
             break
-        shorter = replace(product, k=ceil_div(k, parts))
+        shorter = replace(product, k=depth)
         split = replace(problem, batch=problem.batch * parts, products=(shorter,), results=((None, partial),))
         us = best_tiles(split, target)[1] + _sum_us(parts, results * product.words, target)
         us -= LAUNCH_US if is_launch_free else 0
@@ -102,8 +108,21 @@ def best_split(
     return best
 
 
-def _part_counts(problem: Problem, most: int, even: tuple[int, ...], target: Target) -> list[int]:
+def uneven_depth(k: int, parts: int) -> int:
+    """Only the last part is shorter, and only the array's own end cuts a step, so TMA can still fetch it."""
+    return ceil_div(k, parts * SHORTEST_PART) * SHORTEST_PART
+
+
+def _uneven_depths(problem: Problem, target: Target) -> dict[int, int]:
+    """By the count of parts."""
+    k = problem.products[0].k or 0
+    depths = {uneven_depth(k, n) for n in _part_counts(problem, tuple(range(k // SHORTEST_PART + 1)), target)}
+    return {ceil_div(k, depth): depth for depth in sorted(depths, reverse=True)}
+
+
+def _part_counts(problem: Problem, even: tuple[int, ...], target: Target) -> list[int]:
     """Powers of two, or the even counts nearest to them, and those with which usual tiles come to whole waves."""
+    most = (problem.products[0].k or 0) // SHORTEST_PART
     even = tuple(n for n in even if 1 < n <= most)
     counts = set()
     for wanted in (2**i for i in range(1, most.bit_length())):

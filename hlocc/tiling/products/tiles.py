@@ -23,6 +23,7 @@ MOST_PADDING = 1.2  # Of k, to a whole number of steps.
 SHORTEST_PIPELINE = 4  # In steps. Shorter products are mostly epilogue, which several blocks at a time hide better.
 MOST_STAGES = 8
 MBARRIER_ROOM = 144  # Bytes.
+NARROWEST_FILLING = 96  # Narrower tiles wait for shared memory, so an idle multiprocessor is the lesser loss.
 NARROWEST_CHUNK = 8  # Columns of one section.
 
 # Of a thread's registers:
@@ -77,6 +78,8 @@ def _sizes(problem: Problem, target: Target) -> Iterator[tuple[int, int, MatrixA
         atom = next((atom for atom in matrix_atoms(target) if _takes(atom, problem, m)), None)
         if atom and m < 2 * max(problem.m, atom.rows):
             yield from ((m, n, atom) for n in _widths(problem))
+            if problem.boxed and atom.is_asynchronous:
+                yield from ((m, n, atom) for n in _wave_filling_widths(problem, m, target))
 
 
 def _candidates(problem: Problem, m: int, n: int, atom: MatrixAtom, target: Target) -> Iterator[Tiling]:
@@ -163,6 +166,25 @@ def _widths(problem: Problem) -> Iterator[int]:
         yield from (n for n in (192, 96) if n <= problem.n)
 
 
+def _wave_filling_widths(problem: Problem, m: int, target: Target) -> Iterator[int]:
+    """Of the widths between the usual ones, each that is the narrowest to take so few waves.
+
+    With 132 multiprocessors, 2560 by 2560 is two waves of 200 tiles of 256 columns, or of 260 tiles of 208.
+    """
+    if problem.span or problem.unit * problem.sections > 1:
+        return
+    # Where n runs along memory, its boxes stay at least 64 bytes wide.
+    step = SQUARE if all(product.right.k_major for product in problem.products) else 2 * SQUARE
+    rows, usual = problem.batch * ceil_div(problem.m, m), set(_widths(problem))
+
+    def waves(n: int) -> int:
+        return ceil_div(rows * ceil_div(problem.n, n), target.multiprocessors)
+
+    for n in range(NARROWEST_FILLING, WIDEST_TILE, step):
+        if n not in usual and waves(n) < waves(n - step):
+            yield n
+
+
 def _warps(problem: Problem, m: int, n: int, atom: MatrixAtom) -> tuple[int, int]:
     """How many along m and along n. Where columns are folded, a warp has whole rows."""
     warps_m, warps_n = m // SQUARE, 1
@@ -230,7 +252,7 @@ def _fed_by_tma(tiling: Tiling, target: Target) -> Iterator[Tiling]:
                 yield fitting
                 if _may_ping_pong(fitting):  # The cost model cannot tell it apart, so only tuning picks it.
                     yield _with(fitting, is_ping_pong=True)
-    elif all((x.k or 0) * x.right.dtype.bytes >= SHORTEST_PIPELINE * PANEL_BYTES for x in problem.products):
+    elif all(ceil_div((x.k or 0) * x.right.dtype.bytes, PANEL_BYTES) >= SHORTEST_PIPELINE for x in problem.products):
         yield from _in_chunks(_with(tiling, is_persistent=True, stages=4), room)
         # An epilogue role is worth a stage, if that lets the consumers hand over their whole tile at once.
         yield from _in_chunks(_with(tiling, is_persistent=True, stages=3, has_epilogue_role=True), room)

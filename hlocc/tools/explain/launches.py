@@ -97,9 +97,11 @@ def _describe(node: Instruction, runs: int, compilation: Compilation, labels: La
 
 
 def _skipping(schedule: Schedule) -> str | None:
-    known = max(part.skipped for part in schedule.parts)
+    part = max(schedule.parts, key=lambda part: part.skipped)
+    if part.skipped and part.tiling and not part.tiling.problem.span:  # Groups share out k, whatever their sizes.
+        return f"about {part.skipped:.0%}"
     bounds = [value for part in schedule.parts if part.tiling for x in steps_of(Let, part.steps) for value in x.values]
-    shares = [f"{known:.0%}"] if known else []
+    shares = [f"{part.skipped:.0%}"] if part.skipped else []
     if any(bound.lookups for bound in bounds):
         shares.append("what the data allows, which the time leaves out")
     return ", and ".join(shares) or None
