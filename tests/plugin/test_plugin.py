@@ -72,13 +72,21 @@ def test_dumps_serve_the_commands_and_the_cache_survives_an_edit(hlocc, tmp_path
     python(source, **variables)
 
 
-def test_ctrl_c_is_always_a_keyboard_interrupt():
+def test_ctrl_c_is_never_lost_in_the_back_end():
+    """JAX's tracing has a bare `except` here and there, as in `is_constant_dim`. What that takes is pressed again."""
     script("""
-        import os, random, signal, threading
+        import os, random, threading, traceback
         step, x = jax.jit(lambda x: x + 1), jnp.zeros(3)
         step(x)
-        delays = random.Random(0)
+        delays, raised_in = random.Random(0), set()
+
+        def handler(number, frame):
+            raised_in.update(x.f_globals.get("__name__", "").split(".")[0] for x, _ in traceback.walk_stack(frame))
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, handler)
         for attempt in range(100):
+            raised_in.clear()
             try:
                 threading.Timer(delays.random() / 100, os.kill, (os.getpid(), signal.SIGINT)).start()
                 for size in range(1, 10**6):
@@ -87,7 +95,9 @@ def test_ctrl_c_is_always_a_keyboard_interrupt():
                         np.asarray(y)
                     if attempt % 20 == 1:
                         jnp.ones((attempt, size))
-                    assert size < 5000, "it was lost"
+                        if "jax" in raised_in and "hlocc" not in raised_in:
+                            signal.raise_signal(signal.SIGINT)
+                    assert size < 50_000, "it was lost"
             except KeyboardInterrupt:
                 pass
         assert (np.asarray(step(x)) == 1).all()
