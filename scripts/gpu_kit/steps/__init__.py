@@ -10,6 +10,7 @@ from scripts.gpu_kit.steps import (
     factorisations,
     gpt2,
     jax_back_end,
+    memory,
     smoke,
     suites,
     tests,
@@ -34,6 +35,7 @@ STEPS = (
     Step("cusolver", factorisations.cases, seconds=150, timed=True, rehearsed=2),
     Step("cliffs", cliffs.cases, seconds=150, rehearsed=2),
     Step("pitfalls", partial(suites.cases, "pitfalls")),
+    Step("memory", memory.cases, timed=True, rehearsed=1),  # Between checks, so that its worker is a new one.
     Step("programs", partial(suites.cases, "programs/small"), seconds=150, rehearsed=1),
     Step("collectives", collectives.cases, seconds=150, rehearsed=1),
     Step("jax", jax_back_end.cases, seconds=150, rehearsed=2),

@@ -52,7 +52,10 @@ def _judged(setting: Setting) -> list[tuple[Path, str]]:
 
 
 def _inputs_of_file(path: Path) -> list[Array]:
-    module = verified_module(Source(path.name, path.read_text()))
+    return _inputs_for(path, verified_module(Source(path.name, path.read_text())))
+
+
+def _inputs_for(path: Path, module: Module) -> list[Array]:
     if (stored := path.with_suffix(".in.npz")).exists():
         return checked_arrays(read_in_order(stored), parameter_specs(module))
     return _inputs(module)
@@ -61,7 +64,7 @@ def _inputs_of_file(path: Path) -> list[Array]:
 def _check(path: Path, judge: str, platform: str) -> Iterator[Figures]:
     text = path.read_text()
     module, program = verified_module(Source(path.name, text)), hlocc.compile(text, libraries=False)
-    arrays = _inputs_of_file(path)
+    arrays = _inputs_for(path, module)
     results = program.run(arrays, "cuda")
     if judge == STORED:
         stored = read_in_order(path.with_suffix(".out.npz"))
