@@ -11,6 +11,7 @@ from hlocc.cli.terminal import progress, warn
 from hlocc.cli.tuning import AUTOTUNE, autotuned
 from hlocc.diagnostics import InputError
 from hlocc.options import Options
+from hlocc.support.closures import closed_over
 from hlocc.support.collector import collector_paused
 from hlocc.tools.files import write_text
 
@@ -52,8 +53,6 @@ def compile(file: str, output: str, emit: str, inputs: tuple[str, ...], autotune
     from hlocc.tools.sources import read_hlo
 
     if emit == "c":
-        from hlocc.tools.arrays import closed_over
-
         if options.cublas:
             raise InputError("--emit c calls no vendor library, so it cannot take --cublas")
         options = replace(options, libraries=False)

@@ -12,8 +12,9 @@ from hlocc.program.executable import Executable
 from hlocc.program.signature import ArraySpec
 from hlocc.runtime.executor import check_runnable
 from hlocc.runtime.host import Host
+from hlocc.support.closures import closed_over
 from hlocc.support.frozen import frozen
-from hlocc.tools.arrays import Given, assigned, bind, check_holds, closed_over, read_in_order, read_inputs
+from hlocc.tools.arrays import Given, assigned, bind, check_holds, read_in_order, read_inputs
 from hlocc.tools.compare import Tolerance, differences, format_shape, summary, uses_tensor_cores, uses_tf32
 from hlocc.tools.files import check_writable
 from hlocc.tools.inputs import seeded_inputs

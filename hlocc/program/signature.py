@@ -10,6 +10,7 @@ from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Module
 from hlocc.ir.shapes import Shape
+from hlocc.support.closures import closed_over
 from hlocc.support.frozen import frozen
 from hlocc.support.void import is_void, restored
 
@@ -47,6 +48,8 @@ def check_count(arrays: object, specs: Sequence[ArraySpec], role: str) -> None:
         heading, named = ("missing", specs[len(arrays) :]) if len(arrays) < len(specs) else ("needed", specs)
         listed = [f"'{spec.name}' {spec}" for spec in named[:LISTED]] + ["..."] * (len(named) > LISTED)
         detail = f"; {heading}: {', '.join(listed)}" if listed else ""
+        if role == "input" and len(arrays) < len(specs) and (cause := closed_over([spec.name for spec in specs])):
+            detail = f": {cause}"
         raise InputError(f"wrong number of {role}s: {len(arrays)} given, {len(specs)} needed{detail}")
 
 

@@ -7,7 +7,6 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
 from pathlib import Path
 from tokenize import TokenError
 
@@ -18,11 +17,11 @@ from hlocc.diagnostics import InputError, suggestion
 from hlocc.ir.attrs import Array
 from hlocc.ir.dtypes import DTYPES, DType
 from hlocc.program.signature import ArraySpec, check_count, checked_arrays
+from hlocc.support.closures import closed_over
 from hlocc.support.frozen import frozen
 from hlocc.support.machine import host_memory
 from hlocc.support.void import numpy_lacks
 from hlocc.tools.files import atomic_output, display_name, read_bytes
-from hlocc.tools.formats import EMBEDDING_CONSTANTS
 
 NUMPY_MAGIC = (b"\x93NUMPY", b"PK")
 GZIP_MAGIC = b"\x1f\x8b"
@@ -133,17 +132,6 @@ def assigned(given: Sequence[Given], parameters: Sequence[str], specs: Sequence[
         raise InputError(f"wrong number of inputs: {len(by_position)} given, {len(gaps)} needed")
     bound.update(zip(gaps, by_position))
     return [bound[position] for position in range(len(parameters))]
-
-
-def closed_over(parameters: Sequence[str]) -> str | None:
-    """What to say if the first parameters are arrays that JAX took out of the function. It names only the others."""
-    nameless = list(takewhile(lambda name: re.fullmatch(r"Arg_\d+\.\d+", name), parameters))
-    if len(nameless) in (0, len(parameters)):
-        return None
-    return (
-        f"JAX has made the arrays that the function closes over its first parameters ({_listed(nameless)}), so the "
-        f"module lacks their values. Pass them to the function as arguments, or {EMBEDDING_CONSTANTS}"
-    )
 
 
 def _by_name(given: Sequence[Given], parameters: Sequence[str]) -> tuple[dict[int, Array], list[str]]:

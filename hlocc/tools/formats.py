@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hlocc.diagnostics import InputError
+from hlocc.support.closures import EMBEDDING_CONSTANTS
 
 if TYPE_CHECKING:
     from hlocc.tools.exported import SizesOf
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
 BYTECODE_MAGIC = b"ML\xefR"
 HEAD_BYTES = 1 << 14
 MODULES_LISTED = 20
-
-EMBEDDING_CONSTANTS = 'call jax.config.update("jax_embedded_constants_max_bytes", 2**62) before lowering it'
 
 # The best first. A dump has other files too, such as `...after_optimizations-buffer-assignment.txt`.
 _STAGES = (

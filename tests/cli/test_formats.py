@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import hlocc as api
 from tests.support import ROOT
 
 W = np.random.default_rng(0).standard_normal((40, 30), np.float32)
@@ -159,6 +160,12 @@ def test_closed_over_arrays_are_named_as_the_cause(hlocc):
         assert "closes over" in said and "'Arg_0.1'" in said and "jax_embedded_constants_max_bytes" in said
     assert "closes over" not in hlocc("run", "-", "-i", "x.npy", "-i", "x.npy", stdin=CLOSED_OVER).stderr
     assert "closes over" not in hlocc("run", "-", stdin=CLOSED_OVER.replace("x.1", "Arg_1.2")).stderr
+
+
+def test_the_python_api_names_them_too():
+    program = api.compile(CLOSED_OVER)
+    with pytest.raises(api.InputError, match=r"1 given, 2 needed: .* closes over .*'Arg_0.1'"):
+        program.run([np.ones(300, np.float32)])
 
 
 def test_the_recipe_keeps_closed_over_arrays(hlocc, jax):
