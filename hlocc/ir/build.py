@@ -151,6 +151,10 @@ def pad_along(
     return pad(x, fill, (PadDim(low, high, interior) if d == axis else PadDim() for d in range(x.shape.rank)))
 
 
+def zero_padded(x: Instruction, axis: int, low: int = 0, high: int = 0) -> Instruction:
+    return pad_along(x, constant(0, x.shape.dtype), axis, low, high)
+
+
 def concatenate(parts: Nodes, axis: int) -> Instruction:
     return parts[0] if len(parts) == 1 else make(Op.CONCATENATE, parts, attrs.Dims((axis,)))
 

@@ -1,6 +1,7 @@
 """Instructions with operators, so that an expansion reads like its formula: `(x - mean) * variance.apply(Op.RSQRT)`."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
 from hlocc.ir import build
 from hlocc.ir.attrs import Ints
@@ -73,12 +74,17 @@ class Term:
     def transpose(self, order: Iterable[int]) -> "Term":
         return Term(build.transpose(self.node, order))
 
+    def grouped(self, *groups: Sequence[int]) -> "Term":
+        """With each group of dimensions as one."""
+        sizes = [math.prod(self.dims[d] for d in group) for group in groups]
+        return self.transpose(d for group in groups for d in group).reshape(sizes)
+
     def reverse(self, *axes: int) -> "Term":
         return Term(build.reverse(self.node, axes))
 
     def pad(self, axis: int, low: int, high: int) -> "Term":
         """With zeros."""
-        return Term(build.pad_along(self.node, self.lift(0).node, axis, low, high))
+        return Term(build.zero_padded(self.node, axis, low, high))
 
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "Term":
         return Term(build.slice_along(self.node, axis, start, stop, step))

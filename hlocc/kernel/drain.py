@@ -24,6 +24,7 @@ def drain(steps: Steps, memory: SharedMemory) -> Steps:
 
 def _waited(steps: Steps, flying: InFlight, memory: SharedMemory) -> tuple[Steps, InFlight]:
     result: list[Step] = []
+    written = {write.buffer for write in steps_of(WriteBoxes, steps)}
     for step in steps:
         if isinstance(step, Persist):  # Its second tile starts with what the first has left.
             assert not flying
@@ -38,6 +39,6 @@ def _waited(steps: Steps, flying: InFlight, memory: SharedMemory) -> tuple[Steps
         if isinstance(step, WriteBoxes):
             flying = {buffer: later + 1 for buffer, later in flying.items()} | {step.buffer: 0}
         result.append(step)
-        if any(write.buffer in stored for write in steps_of(WriteBoxes, steps)):
+        if not written.isdisjoint(stored):
             result.append(ProxyFence())  # At once, so that whichever barrier orders the stores comes after it.
     return tuple(result), flying

@@ -5,8 +5,6 @@ imaginary part. These are the four products that the complex dot has, so only th
 c64 becomes f32, which may be rounded to TF32.
 """
 
-import math
-
 from hlocc.ir import build
 from hlocc.ir.attrs import Dot
 from hlocc.ir.graph import Computation, Instruction, Module
@@ -52,9 +50,7 @@ def _expanded(node: Instruction, options: Options) -> Instruction | None:
 
 def _parts(side: Side) -> tuple[Term, Term]:
     """The real and the imaginary one, along the batch, the free dimensions and the contracted ones."""
-    x, groups = Term(side.operand), (side.batch, side.free, side.contracting)
-    sizes = [math.prod(x.dims[d] for d in group) for group in groups]
-    x = x.transpose(d for group in groups for d in group).reshape(sizes)
+    x = Term(side.operand).grouped(side.batch, side.free, side.contracting)
     return x.apply(Op.REAL), x.apply(Op.IMAG)
 
 

@@ -12,6 +12,7 @@ from hlocc.ir.ops import Kind, Op
 from hlocc.ir.queries import CUBLAS, is_marked, structural_key
 from hlocc.options import Options
 from hlocc.support.frozen import frozen
+from hlocc.support.grouping import grouped_by_use
 from hlocc.target import MAX_GRID
 from hlocc.tiling.control.plan import has_control, plan_nest
 from hlocc.tiling.cost import Estimate, estimate
@@ -161,11 +162,4 @@ def _independent(region: Region, pieces: Sequence[Piece]) -> list[list[Piece]]:
     for node in region.nodes:
         if node.op.kind not in (*FOLDS, Kind.ALGORITHM) and trivial.issuperset(node.operands):
             trivial.add(node)
-    groups: list[tuple[set[Instruction], list[Piece]]] = []
-    for piece in pieces:
-        used, members = set(region.behind([piece.node])) - trivial, [piece]
-        for other in [group for group in groups if not used.isdisjoint(group[0])]:
-            groups.remove(other)
-            used, members = used | other[0], other[1] + members
-        groups.append((used, members))
-    return [members for _, members in groups]
+    return grouped_by_use(pieces, lambda piece: set(region.behind([piece.node])) - trivial)

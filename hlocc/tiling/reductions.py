@@ -32,6 +32,7 @@ from hlocc.kernel.steps import Accumulate, Barrier, Clear, Compute, Step, Steps,
 from hlocc.kernel.storage import Total
 from hlocc.options import Options
 from hlocc.support.frozen import frozen
+from hlocc.support.grouping import grouped_by_use
 from hlocc.target import WARP_SIZE
 from hlocc.tiling.cost import instructions_of
 from hlocc.tiling.loops import THREADS, vector_width
@@ -301,15 +302,12 @@ class _Planner:
         """Those that share elements stay together, so that a thread need not hold the elements of all at once."""
         if len(steps) <= MOST_UNSORTED or not all(isinstance(step, Write | Accumulate) for step in steps):
             return tuple(steps)
-        groups: list[tuple[set[Access], list[int]]] = []
-        for number, step in enumerate(steps):
-            behind = post_order(step.needs, lambda access: self.reads.get(access, ()))
-            used, members = {access for access in behind if digits_of(access.at)}, [number]
-            for other in [group for group in groups if not used.isdisjoint(group[0])]:
-                groups.remove(other)
-                used, members = used | other[0], other[1] + members
-            groups.append((used, sorted(members)))
-        return tuple(steps[number] for _, members in groups for number in members)
+
+        def elements(number: int) -> list[Access]:
+            behind = post_order(steps[number].needs, lambda access: self.reads.get(access, ()))
+            return [access for access in behind if digits_of(access.at)]
+
+        return tuple(steps[number] for group in grouped_by_use(range(len(steps)), elements) for number in sorted(group))
 
     def _depths(self, axis: Axis, roots: Sequence[Access], through_others: bool) -> dict[Access, int]:
         """How many folds along the axis, one after another, each element waits for."""

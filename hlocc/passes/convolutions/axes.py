@@ -32,7 +32,3 @@ def released(x: Instruction, axis: int, size: int, out_of: int, groups: int = 1)
     grouped = split(x, out_of, [groups, size, dims[out_of] // groups])
     dims.insert(axis, size)
     return build.reshape(moved(grouped, out_of + 1, axis + (axis > out_of)), dims)
-
-
-def zero_padded(x: Instruction, axis: int, low: int = 0, high: int = 0) -> Instruction:
-    return build.pad_along(x, build.constant(0, x.shape.dtype), axis, low, high)

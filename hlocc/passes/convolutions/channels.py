@@ -16,7 +16,6 @@ from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Kind, Op
 from hlocc.kernel.storage import VECTOR_BYTES
 from hlocc.options import Options
-from hlocc.passes.convolutions.axes import zero_padded
 from hlocc.tiling.cost import ideal_us
 from hlocc.tiling.products.planner import on_tensor_cores
 from hlocc.tiling.products.pricing import lone_problem
@@ -77,7 +76,7 @@ class ChannelsLast:
         image = self._padded(self._arrange(image, orders[0]), (PadDim(), *margins, PadDim(0, padding)))
         weights = self._arrange(weights, orders[1])
         if not is_gradient:
-            weights = zero_padded(weights, labels.rhs[1], high=padding)
+            weights = build.zero_padded(weights, labels.rhs[1], high=padding)
         result = build.convolution(image, weights, conv, node.shape.dtype)
         if is_gradient and padding:
             result = build.slice_along(result, labels.result[0], 0, channels)

@@ -13,7 +13,7 @@ from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
 from hlocc.ir.ops import Op
 from hlocc.ir.shapes import Shape
-from hlocc.passes.convolutions.axes import absorbed, split, zero_padded
+from hlocc.passes.convolutions.axes import absorbed, split
 
 ALIGNMENT = 8  # Of parts of a minor dimension, so that vectors stay whole.
 WORTH_EDGES = 8  # Fewer further parts are not worth the launches for the taps that meet padding.
@@ -112,7 +112,9 @@ def _with_features_cut(node: Instruction, wanted: int) -> Instruction:
     parts = ceil_div(length, each)
 
     def grouped(x: Instruction, folded: int, kept: int) -> Instruction:
-        return absorbed(split(zero_padded(x, folded, high=parts * each - length), folded, [parts, each]), folded, kept)
+        return absorbed(
+            split(build.zero_padded(x, folded, high=parts * each - length), folded, [parts, each]), folded, kept
+        )
 
     conv = replace(conv, batch_group_count=parts * conv.batch_group_count)
     return build.convolution(grouped(image, feature, batch), grouped(weights, input_, output), conv, node.shape.dtype)
@@ -148,7 +150,7 @@ def _with_window_cut(node: Instruction, wanted: int, multiplies_padding: bool) -
         taps = build.slice_along(weights, filter_axis, start, stop)
         return convolved(image, taps, replace(dim, size=stop - start, pad_low=low, pad_high=high), 1)
 
-    padded = zero_padded(image, image_axis, dim.pad_low - first * step, max(dim.pad_high, 0))
+    padded = build.zero_padded(image, image_axis, dim.pad_low - first * step, max(dim.pad_high, 0))
     frames = _frames(padded, image_axis, parts, each * step, slide + (each - 1) * step + 1)
     taps = split(build.slice_along(weights, filter_axis, first, end), filter_axis, [parts, each])
     images, filters = absorbed(frames, image_axis, labels.lhs[0]), absorbed(taps, filter_axis, labels.rhs[0])

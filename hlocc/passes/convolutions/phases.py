@@ -13,7 +13,7 @@ from hlocc.ir import build
 from hlocc.ir.attrs import Convolution, WindowDim
 from hlocc.ir.dtypes import DType
 from hlocc.ir.graph import Instruction
-from hlocc.passes.convolutions.axes import absorbed, released, split, zero_padded
+from hlocc.passes.convolutions.axes import absorbed, released, split
 from hlocc.support.frozen import frozen
 
 MOST_CONVOLUTIONS = 27  # Each is a launch. An ordinary window makes one or two in each dimension.
@@ -136,5 +136,5 @@ def _taps(weights: Instruction, axis: int, run: PhaseRun, step: int) -> Instruct
     end = run.first_tap + (run.taps - 1) * step + run.phases
     if run.phases == 1:
         return split(build.slice_along(weights, axis, run.first_tap, end, step), axis, [run.taps, 1])
-    taken = zero_padded(build.slice_along(weights, axis, run.first_tap, end), axis, high=step - run.phases)
+    taken = build.zero_padded(build.slice_along(weights, axis, run.first_tap, end), axis, high=step - run.phases)
     return build.reverse(build.slice_along(split(taken, axis, [run.taps, step]), axis + 1, 0, run.phases), [axis + 1])

@@ -14,6 +14,7 @@ from hlocc.ir.queries import LOOP, is_marked
 from hlocc.ir.rewrite import instantiate
 from hlocc.passes.fusion.groups import is_view
 from hlocc.support.frozen import frozen
+from hlocc.support.grouping import grouped_by_use
 from hlocc.tiling.region import Region
 
 
@@ -125,12 +126,8 @@ def _barred(value: Instruction, barrier: Instruction) -> Instruction:
 
 def _unrelated(region: Region) -> list[list[Instruction]]:
     """The outputs, in groups that share no work."""
-    groups: list[tuple[set[Instruction], list[Instruction]]] = []
-    for output in dict.fromkeys(region.outputs):
-        work = {node for node in region.behind([output]) if node in region and not is_view(node)}
-        outputs = [output]
-        for other in [group for group in groups if not work.isdisjoint(group[0])]:
-            groups.remove(other)
-            work, outputs = work | other[0], other[1] + outputs
-        groups.append((work, outputs))
-    return [outputs for _, outputs in groups]
+
+    def work(output: Instruction) -> list[Instruction]:
+        return [node for node in region.behind([output]) if node in region and not is_view(node)]
+
+    return grouped_by_use(dict.fromkeys(region.outputs), work)

@@ -193,7 +193,7 @@ def _parts_without_tensor_cores(node: Instruction, target: Target) -> int:
 
 def _divided(x: Instruction, axis: int, parts: int, each: int) -> Instruction:
     dims = x.shape.dims
-    padded = build.pad_along(x, build.constant(0, x.shape.dtype), axis, high=parts * each - dims[axis])
+    padded = build.zero_padded(x, axis, high=parts * each - dims[axis])
     return build.reshape(padded, [*dims[:axis], parts, each, *dims[axis + 1 :]])
 
 

@@ -51,11 +51,6 @@ def ragged_dot(options: Options, node: Instruction) -> Instruction:
     return _ragged_rows(node, left, right).reshape(node.shape.dims).node
 
 
-def _arranged(x: Term, *groups: Sequence[int]) -> Term:
-    """With each group of dimensions as one."""
-    return x.transpose(d for group in groups for d in group).reshape(_size(x, group) for group in groups)
-
-
 def _size(x: Term, dimensions: Sequence[int]) -> int:
     return math.prod(x.dims[d] for d in dimensions)
 
@@ -130,8 +125,8 @@ def _ragged_rows(node: Instruction, left: Term, right: Term) -> Term:
     is_used = ((slots.group < groups) & (slots.first < slots.end)).to(INDEX)
 
     def product(left: Term, right: Term, weights: Term, is_used: Term, origin: Term, first: Term, end: Term) -> Term:
-        matrices = _arranged(right, a.rhs_batch_dims + a.rhs_group_dims, a.rhs_contracting_dims, columns)
-        x = _windows(_arranged(left, rows, a.lhs_contracting_dims), origin, height)
+        matrices = right.grouped(a.rhs_batch_dims + a.rhs_group_dims, a.rhs_contracting_dims, columns)
+        x = _windows(left.grouped(rows, a.lhs_contracting_dims), origin, height)
         w = Term(build.take(matrices.node, weights.node, 0))
         x, w = (each.where((is_used > 0).broadcast(each.dims, [0]), 0) for each in (x, w))
         result = _batched_dot(node, x, w, 2, node.shape.dtype)
@@ -159,14 +154,14 @@ def _ragged_contraction(node: Instruction, left: Term, right: Term, options: Opt
     def arranged(left: Term, right: Term) -> list[Term]:
         """As [segment, position, side]."""
         pair = [paired[d] for d in outer], [paired[d] for d in along], others(right.rank, tuple(paired.values()))
-        return [_arranged(left, outer, along, others(left.rank, tuple(paired))), _arranged(right, *pair)]
+        return [left.grouped(outer, along, others(left.rank, tuple(paired))), right.grouped(*pair)]
 
     def masked_product(left: Term, right: Term, edges: Term) -> Term:
         dims = groups, segments, length
         start, end = (edges.slice(1, i, i + groups).transpose((1, 0)).repeat(2, length) for i in (0, 1))
         is_inside = (Term.iota(dims, 2) >= start) & (Term.iota(dims, 2) < end)
         x, y = (each.repeat(0, groups).where(is_inside.repeat(3, each.dims[2]), 0) for each in arranged(left, right))
-        product = _batched_dot(node, _arranged(x, (0, 1), [2], [3]), _arranged(y, (0, 1), [2], [3]), 1, dtype)
+        product = _batched_dot(node, x.grouped((0, 1), [2], [3]), y.grouped((0, 1), [2], [3]), 1, dtype)
         return Term(with_groups_sharing_k(product.node, groups))
 
     dense = masked_product(left, right, edges).node
@@ -184,7 +179,7 @@ def _sums_of_slots(node: Instruction, *operands: Term, edges: Term) -> Term:
     slots = _slots(edges, length, height)
     origin, first, end = _rows_of(slots, length, height)
     _, is_own = _own_rows(origin, first, end, height)
-    x, y = (_windows(_arranged(each, (0, 1), [2]), origin, height) for each in operands)
+    x, y = (_windows(each.grouped((0, 1), [2]), origin, height) for each in operands)
     x, y = (each.where(is_own.repeat(2, each.dims[2]), 0) for each in (x, y))
     parts = _batched_dot(node, x, y, 1, working_type(node.shape.dtype))
     parts = parts.reshape((*slots.group.dims, *parts.dims[1:])).repeat(0, groups)
