@@ -354,3 +354,15 @@ def test_the_last_wave_is_nearly_full(m, n, turned):
     (tiling,) = tilings(planned(matmul("bf16", m, 4096, n, turned), 132))
     slots = -(-tiling.blocks // 132) * 132
     assert m * n / (slots * tiling.tiles.m * tiling.tiles.n) > 0.84
+
+
+@needs_ptxas
+@pytest.mark.parametrize("n", [144, 192, 208, 256])
+def test_a_long_epilogue_spills_at_no_width(n):
+    lines = [f"u = f32[8448,{2 * n}] parameter(2)", "x0 = add(c, u)"]
+    for i in range(6):
+        lines += [f"e{i} = exponential(x{i})", f"x{i + 1} = divide(e{i}, {f'x{i - 1}' if i else 'u'})"]
+    lines += ["y0 = add(x6, c)", *(f"y{i + 1} = multiply(y{i}, e{i})" for i in range(6))]
+    body = "\n".join([matmul("bf16", 8448, 4096, 2 * n, NT), *lines])
+    outcome = planned(body, **forced(body, "relay", 128, n, multiprocessors=132))
+    assert [kernel.spill_bytes for kernel in assemble(outcome.ptx).kernels.values()] == [0]

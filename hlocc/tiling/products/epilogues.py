@@ -30,6 +30,7 @@ from hlocc.tiling.trace import trace, written
 
 FEW_STREAMS = 3  # Arrays of the outputs' size, the products' sections among them.
 LITTLE_WORK = 16  # Instructions for each element.
+WORK_BESIDE_LOADS = 64  # More than this hides a load by itself, and would spill if it were unrolled far.
 
 
 @frozen
@@ -37,12 +38,13 @@ class _Walk:
     """How a team of threads goes through some lines of a tile, with neighbouring lanes along each."""
 
     turn: Digit
+    sweep: Digit  # Along a line, where one that is no power of two has more vectors than a turn should take.
     line: Expr
     along: Expr
 
     @staticmethod
     def of(lines: int, length: int, vector: int, width: int, threads: int, unroll: int) -> "_Walk":
-        """`width` is that of an element in shared memory, in bytes. A turn takes about `unroll` vectors."""
+        """`width` is that of an element in shared memory, in bytes. A turn takes at most `unroll` vectors."""
         lanes = math.gcd(length // vector, threads)
         at_once = threads // lanes
         # Short lines that are read in one access are taken so far apart that their padding adds up to whole lines.
@@ -52,11 +54,16 @@ class _Walk:
             Level.THREAD, line=at_once // (apart * together), near=apart, far=together, lane=lanes
         )
         turns = ceil_div(lines, at_once)
-        across = register_digit("across", length // (lanes * vector))
-        down = register_digit("down", min(turns, ceil_div(unroll, across.size)))
+        vectors = length // (lanes * vector)
+        across = register_digit("across", vectors if vectors <= unroll else 1)
+        sweep = loop_digit("sweep", vectors // across.size)
+        down = register_digit("down", min(turns, unroll // across.size))
         turn = loop_digit("turn", ceil_div(turns, down.size))
-        along = number(across, lane, register_digit("vector", vector))
-        return _Walk(turn, number(turn, down, line, far, near).within(lines), along)
+        along = number(sweep, across, lane, register_digit("vector", vector))
+        return _Walk(turn, sweep, number(turn, down, line, far, near).within(lines), along)
+
+    def looped(self, steps: Steps) -> Steps:
+        return looped(self.turn, looped(self.sweep, steps))
 
 
 def _teams(tiles: Tiles) -> tuple[Digit, int]:
@@ -127,7 +134,7 @@ def through_shared_memory(places: Places, target: Target) -> tuple[Steps, Reads]
         return None
 
     reads = trace(outline.region, written(writes), claim)
-    return looped(chunk, (*stages, *looped(walk.turn, (*fetches, *writes)))), reads
+    return looped(chunk, (*stages, *walk.looped((*fetches, *writes)))), reads
 
 
 def _first_column(places: Places, chunk: Digit, along: Expr) -> tuple[Expr, Expr]:
@@ -170,7 +177,8 @@ def _waits_for_loads(outline: Outline) -> bool:
     whole = [node for node in own if node.shape.size >= pieces[0].size]
     fetched = len(products) * outline.mixing.count
     streams = fetched + sum(node not in region for node in whole)
-    return streams <= FEW_STREAMS and (streams > fetched or sum(map(instructions_of, whole)) <= LITTLE_WORK)
+    most_work = WORK_BESIDE_LOADS if streams > fetched else LITTLE_WORK
+    return streams <= FEW_STREAMS and sum(map(instructions_of, whole)) <= most_work
 
 
 def from_accumulators(places: Places, target: Target) -> tuple[Steps, list[Access]]:
@@ -220,4 +228,4 @@ def _written_tile(places: Places, output: Output, value: Access, target: Target)
     write = piece.write(_index(places, output, row, column), guards_of([row, column]))
     # Columns that no accumulator has were not staged.
     place, _ = slot(local_row, local_column.within(places.tiling.accumulated(anchor.size)))
-    return stage, *looped(walk.turn, (Fetch(write.value.element, buffer, place), write))
+    return stage, *walk.looped((Fetch(write.value.element, buffer, place), write))
