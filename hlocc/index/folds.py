@@ -15,6 +15,7 @@ from hlocc.support.memo import memo
 
 FOLDS = (Kind.REDUCTION, Kind.CONTRACTION)
 SERIAL_TILE = 64  # The most elements that a thread reads in one step of a fold of its own.
+UNEVEN_UNROLL = 4  # Of such a fold, where nothing divides its length.
 TILE_DEPTH = 64  # The usual k of a tile for tensor cores.
 
 
@@ -182,6 +183,8 @@ def serial_axis(node: Instruction, at: Index, name: str) -> Axis:
     held = math.prod(digit.size for digit in digits_of(at) if digit.level is Level.REGISTER)
     room = max(SERIAL_TILE // held, 4 if node.op is Op.DOT else 1)
     unroll = size if size <= min(room + 1, 16) else max(n for n in range(1, min(room, 8) + 1) if size % n == 0)
+    if unroll == 1 and room >= UNEVEN_UNROLL and size in folded_dims(node) and size > UNEVEN_UNROLL:
+        unroll = UNEVEN_UNROLL  # Guards in the last step cost less than waiting for each load in turn.
     return Axis((loop_digit(f"{name}_step", ceil_div(size, unroll)), register_digit(f"{name}_unroll", unroll)), size)
 
 

@@ -319,3 +319,15 @@ def test_what_a_long_row_shares_is_computed_before_each_sweep():
     )
     ((part,),) = [schedule.parts for schedule in outcome.schedules]
     assert [value.node.name for step in part.steps if isinstance(step, Compute) for value in step.values] == ["shift"]
+
+
+@pytest.mark.parametrize("length", [17, 31])
+@pytest.mark.parametrize("operand", ["copy(x)", "broadcast(row), dimensions={1}"])
+def test_a_short_fold_of_prime_length_has_several_loads_in_flight(length, operand):
+    outcome = check(f"""x = f32[{length},165] parameter(0)
+        row = f32[165] parameter(1)
+        one = f32[] constant(1)
+        terms = f32[{length},165] {operand}
+        ROOT y = reduce(terms, one), dimensions={{0}}, to_apply=add_f32""")
+    assert outcome.kinds == ["loop"]
+    assert operand != "copy(x)" or outcome.ptx.count("ld.global") == 4

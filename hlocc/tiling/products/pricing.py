@@ -1,5 +1,6 @@
 """What a product would cost in a kernel of its own. Passes that split or merge products ask this before fusion."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from hlocc.hardware.atoms import WIDEST_TILE, tensor_rate, total_type
@@ -116,23 +117,32 @@ def uneven_depth(k: int, parts: int) -> int:
 def _uneven_depths(problem: Problem, target: Target) -> dict[int, int]:
     """By the count of parts."""
     k = problem.products[0].k or 0
-    depths = {uneven_depth(k, n) for n in _part_counts(problem, tuple(range(k // SHORTEST_PART + 1)), target)}
-    return {ceil_div(k, depth): depth for depth in sorted(depths, reverse=True)}
+    wanted = [*_doublings(problem), *_wave_filling_counts(problem, target)]
+    depths = {uneven_depth(k, n) for n in wanted if n > 1}
+    return {ceil_div(k, depth): depth for depth in sorted(depths, reverse=True) if depth + SHORTEST_PART <= k}
 
 
-def _part_counts(problem: Problem, even: tuple[int, ...], target: Target) -> list[int]:
-    """Powers of two, or the even counts nearest to them, and those with which usual tiles come to whole waves."""
-    most = (problem.products[0].k or 0) // SHORTEST_PART
-    even = tuple(n for n in even if 1 < n <= most)
+def _part_counts(problem: Problem, even: tuple[int, ...], target: Target) -> set[int]:
+    """Powers of two, or the even counts nearest to them, and the even counts that come nearest to whole waves."""
+    even = tuple(n for n in even if 1 < n <= (problem.products[0].k or 0) // SHORTEST_PART)
     counts = set()
-    for wanted in (2**i for i in range(1, most.bit_length())):
+    for wanted in _doublings(problem):
         near = [n for n in even if wanted // 2 <= n <= 2 * wanted]
         counts.add(min(near, key=lambda n: abs(n - wanted), default=wanted))
+    for most in _wave_filling_counts(problem, target):
+        counts.update([n for n in even if n <= most][-1:])
+    return counts
+
+
+def _doublings(problem: Problem) -> list[int]:
+    return [2**i for i in range(1, ((problem.products[0].k or 0) // SHORTEST_PART).bit_length())]
+
+
+def _wave_filling_counts(problem: Problem, target: Target) -> Iterator[int]:
+    """The most parts with which usual tiles take one wave, or two."""
     for rows, columns in USUAL_TILES:
         tiles = problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
-        for waves in (1, 2):
-            counts.update([n for n in even if n * tiles <= waves * target.multiprocessors][-1:])
-    return sorted(counts)
+        yield from (waves * target.multiprocessors // tiles for waves in (1, 2))
 
 
 @memo
