@@ -37,6 +37,7 @@ from hlocc.tiling.tuning import summary, timed_products
 SHORTEST_ROW_PART = 4096
 SHORTEST_COLUMN_PART = 32
 SHORTEST_PRODUCT_PART = 256
+PADDED_PROLOGUE = 1.1  # A guess at what guards cost a product that may come to compute its operand.
 COLUMN_TILE = 128  # Columns that one block takes.
 NEIGHBOURS = 4  # Windows that it takes in each, typically.
 
@@ -134,9 +135,9 @@ def split_product(node: Instruction, options: Options, is_launch_free: bool) -> 
     if timed := as_timed(node, options):
         return None if timed is node else timed
     if problem := lone_problem(node, options):
-        even, may_be_uneven = _even_counts(node), _may_be_uneven(node)
-        parts, _ = best_split(problem, options.target, is_launch_free, even, may_be_uneven)
-        if may_be_uneven and parts > 1 and parts not in even:
+        even, penalty = _even_counts(node), _uneven_penalty(node)
+        parts, _ = best_split(problem, options.target, is_launch_free, even, penalty)
+        if penalty and parts > 1 and parts not in even:
             return _split_unevenly(node, parts)[1]
     else:
         parts = _parts_without_tensor_cores(node, options.target)
@@ -150,12 +151,14 @@ def _even_counts(node: Instruction) -> tuple[int, ...]:
     return tuple(n for n in divisors(longest // math.gcd(longest, 8)) if longest >= 8 * n)
 
 
-def _may_be_uneven(node: Instruction) -> bool:
-    """Whether k is one run in both operands' memory. Else its end would not be that of a box."""
+def _uneven_penalty(node: Instruction) -> float | None:
+    """None unless k is one run in both operands' memory. Else its end would not be that of a box."""
     if node.op is not Op.DOT or node.any_operand(lambda operand: operand.op.kind is Kind.REINDEX):
-        return False
+        return None
     dot = node.attrs_as(Dot)
-    return all(b == a + 1 for dims in (dot.lhs_contracting_dims, dot.rhs_contracting_dims) for a, b in pairwise(dims))
+    if any(b != a + 1 for dims in (dot.lhs_contracting_dims, dot.rhs_contracting_dims) for a, b in pairwise(dims)):
+        return None
+    return PADDED_PROLOGUE if node.any_operand(lambda operand: operand.op.kind in (Kind.ELEMENTWISE, Kind.MOVE)) else 1
 
 
 def as_timed(node: Instruction, options: Options) -> Instruction | None:

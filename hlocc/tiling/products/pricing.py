@@ -79,11 +79,12 @@ def best_split(
     target: Target,
     is_launch_free: bool = False,
     even: tuple[int, ...] = (),
-    may_be_uneven: bool = False,
+    uneven_penalty: float | None = None,
 ) -> tuple[int, float]:
     """Into how many parts k is best cut, and the time that it then takes, with the launch that adds them up.
 
-    `even` has the counts that leave nothing over, rising.
+    `even` has the counts that leave nothing over, rising. With a penalty, a factor on their time, others may have a
+    shorter last part.
     """
     (product,) = problem.products
     k, results = product.k or 0, problem.batch * problem.m * problem.n
@@ -94,8 +95,8 @@ def best_split(
     best = 1, best_tiles(problem, target)[1]
     if results >= LARGEST_TILE * target.multiprocessors:
         return best  # Little would be gained, and the parts would take much memory.
-    depths = _uneven_depths(problem, target) if may_be_uneven else {}
-    depths |= {n: ceil_div(k, n) for n in _part_counts(problem, even, target) if n in even or not may_be_uneven}
+    depths = _uneven_depths(problem, target) if uneven_penalty else {}
+    depths |= {n: ceil_div(k, n) for n in _part_counts(problem, even, target) if n in even or not uneven_penalty}
     for parts, depth in sorted(depths.items()):
         partial_bytes = parts * results * partial
         least_us = ideal_us(operand_bytes + partial_bytes, tensor_us, target) + partial_bytes / target.bytes_per_us
@@ -105,6 +106,7 @@ def best_split(
         split = replace(problem, batch=problem.batch * parts, products=(shorter,), results=((None, partial),))
         us = best_tiles(split, target)[1] + _sum_us(parts, results * product.words, target)
         us -= LAUNCH_US if is_launch_free else 0
+        us *= uneven_penalty if uneven_penalty and parts not in even else 1
         best = min(best, (parts, us), key=lambda choice: choice[1])
     return best
 
