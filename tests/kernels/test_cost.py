@@ -69,3 +69,17 @@ def test_a_deep_chain_of_narrow_products_is_not_nested_without_end(width):
         return check("\n".join(lines)).total("instructions")
 
     assert instructions(9) < 6 * instructions(3)
+
+
+@pytest.mark.parametrize(("tokens", "model", "hidden"), [(8192, 2048, 8192), (4096, 5120, 13824)])
+def test_a_large_gated_pair_is_one_launch(tokens, model, hidden):
+    """Apart, the two products are priced almost the same, and need a temporary of the result's size."""
+    body = f"""x = bf16[{tokens},{model}] parameter(0)
+        up = bf16[{model},{hidden}] parameter(1)
+        gate = bf16[{model},{hidden}] parameter(2)
+        a = dot(x, up), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+        b = dot(x, gate), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+        opening = logistic(b)
+        silu = multiply(b, opening)
+        ROOT y = multiply(a, silu)"""
+    assert compiled(body, arch="sm_90a").stats["launches"] == 1

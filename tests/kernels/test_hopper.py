@@ -344,7 +344,8 @@ def test_other_targets_keep_mma_and_128_bit_loads(arch, name):
 def test_a_width_between_the_usual_ones(engine, dtype, turned, n, rest):
     columns = 3 * n - 8
     body = f"{matmul(dtype, 120, 528, columns, turned)}\n{rest.replace('N]', f'{columns}]')}"
-    assert f"m64n{n}k" in check(body, **forced(body, engine, 128, n, multiprocessors=3)).ptx
+    (tiling,) = tilings(check(body, **forced(body, engine, 128, n, multiprocessors=3)))
+    assert (tiling.tiles.n, tiling.blocks) == (n, 3)
 
 
 @pytest.mark.parametrize(

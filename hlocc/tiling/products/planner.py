@@ -28,7 +28,7 @@ from hlocc.tiling.products.tiles import best_tiles, choices
 from hlocc.tiling.region import Piece, Region
 from hlocc.tiling.schedule import Part, Refusal
 
-WORKS = (2, 8, 16, 32)
+WORKS = (2, 8, 32)
 SMALL_GROUP = 16  # Its inputs times its outputs. Tiles would be mostly padding, so FMA is faster.
 CUTTING_INSTRUCTIONS = 3  # For each piece of an element.
 

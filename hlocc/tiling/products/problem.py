@@ -15,7 +15,6 @@ from hlocc.target import WARP_SIZE, WARPGROUP_SIZE
 ROW_PADDING = 8  # It keeps the rows of a result that a warp stores in different banks.
 PANEL = 64  # In elements of 16 bits.
 NARROW_COLUMNS = 128
-LIMITED_COLUMNS = 192
 SMALLEST_COPY = 4  # Bytes that cp.async can move.
 
 
@@ -243,9 +242,9 @@ class Tiling:
         return self.trips * (self.problem.passes if product.left else 1)
 
     def instruction_columns(self, columns: int, dtype: DType) -> int:
-        """Integers have no widest wgmma, and ptxas refuses the widest few in a block of 512 threads."""
-        is_limited = dtype.is_integer or self.tiles.block_threads >= 4 * WARPGROUP_SIZE
-        return math.gcd(columns, NARROW_COLUMNS) if is_limited and columns > LIMITED_COLUMNS else columns
+        """Integers have no widest wgmma, and ptxas refuses it in a block of 512 threads."""
+        is_narrow = dtype.is_integer or self.tiles.block_threads >= 4 * WARPGROUP_SIZE
+        return math.gcd(columns, NARROW_COLUMNS) if is_narrow and columns > NARROW_COLUMNS else columns
 
     @cached_property
     def staged_bytes(self) -> tuple[int, int, int]:
