@@ -3,6 +3,7 @@
 The modules that pass through here are XLA's own `HloModule`s.
 """
 
+import atexit
 import ctypes
 import itertools
 import re
@@ -179,9 +180,18 @@ def register_backend(start: Callable[[], int]) -> None:
             new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
             capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(start(), CAPSULE_NAME, None)
             _private("jaxlib.xla_client", "load_pjrt_plugin_with_c_api")(PLATFORM, capsule)
-        return _private("jax._src.xla_bridge", "make_pjrt_c_api_client")(PLATFORM)
+        client = _private("jax._src.xla_bridge", "make_pjrt_c_api_client")(PLATFORM)
+        atexit.register(_keep_for_good, weakref.ref(client))
+        return client
 
     _private("jax._src.xla_bridge", "register_backend_factory")(PLATFORM, make_client, fail_quietly=False)
+
+
+def _keep_for_good(client: Callable[[], object]) -> None:
+    """On a busy machine, jaxlib's destructor now and then waits for ever for its pool of threads."""
+    looks_for_leaks = import_module("jax").config.values.get("jax_debug_leaked_clients_on_clear_backends")
+    if not looks_for_leaks:  # JAX's own tests do.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(client()))
 
 
 def show_as_text(text_for: Callable[[bytes], str | None]) -> None:

@@ -141,6 +141,17 @@ def test_ctrl_c_ends_a_process_whose_program_never_does():
     assert done.stderr.rstrip().endswith("KeyboardInterrupt")
 
 
+def test_the_client_is_not_destroyed_at_exit():
+    """jaxlib's destructor would now and then wait for ever."""
+    text = """if True:
+        import atexit, gc, weakref
+        atexit.register(lambda: (gc.collect(), print(client() is not None)))  # It runs after JAX has cleaned up.
+        import jax.extend
+        client = weakref.ref(jax.extend.backend.get_backend())
+    """
+    assert python("-c", text).stdout == "True\n"
+
+
 def test_arrays_die_quietly_in_an_exception_and_at_exit():
     done = script(
         """
