@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import random
+import signal
 import subprocess
 import sys
 import threading
@@ -179,7 +180,9 @@ def test_a_fault_on_any_thread_stops_the_others():
         run(body, np.zeros(1, "u4"), blocks=2, simulator=Simulator(cores=2))
 
 
-def test_ctrl_c_stops_a_kernel_that_never_ends():
+def test_ctrl_c_stops_a_kernel_that_never_ends(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     simulator = Simulator(cores=2)
     flag = place(simulator, np.zeros(1, "u4"))
     threads_before = set(threading.enumerate())
